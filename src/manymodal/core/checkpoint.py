@@ -1,0 +1,46 @@
+"""A model's folder on disk."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from manymodal.core.errors import LoadError
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """An absent file reads as empty."""
+        path = self.folder / name
+        if not path.is_file():
+            return {}
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise LoadError(f"{path} is not valid JSON: {error}.") from error
+        if not isinstance(content, dict):
+            raise LoadError(f"{path} must hold a JSON object.")
+        return content
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if not (config := self.read_json("config.json")):
+            raise LoadError(f"{self.folder} has no config.json, so it is not a transformers checkpoint.")
+        return config
+
+    @property
+    def model_type(self) -> str:
+        return self.config.get("model_type", "")
+
+    def weight_files(self, single: str = "model.safetensors") -> list[str]:
+        """The shards that the index of `single` names, or else `single` itself. They need not exist."""
+        shards = self.read_json(f"{single}.index.json").get("weight_map", {})
+        return sorted(set(shards.values())) or [single]
+
+    @property
+    def has_safetensors(self) -> bool:
+        return any((self.folder / name).is_file() for name in self.weight_files())

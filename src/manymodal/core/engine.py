@@ -1,0 +1,39 @@
+"""What every engine does: token ids in, token ids out."""
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from manymodal.core.prompt import Prompt
+from manymodal.core.sampling import FinishReason, Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """The model's raw log-softmax, before any penalty, bias or temperature."""
+
+    logprob: float
+    top: Sequence[tuple[int, float]]
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    token_id: int | None  # None only when no tokens were asked for
+    score: Score | None = None
+    finish_reason: FinishReason | None = None
+    cached_tokens: int = 0
+    prompt_scores: Sequence[Score] = ()  # on the first output, for every prompt token but the first
+
+
+class Engine(Protocol):
+    name: str
+    description: str  # device, dtype, kernels and cache, for the operator
+    context_length: int
+
+    def generate(self, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Output, None]:
+        """Yield outputs until one has a finish reason. Closing the generator cancels the work."""
+
+    def fault(self) -> str | None:
+        """Why the engine cannot serve just now, if it cannot."""
+
+    def close(self) -> None: ...

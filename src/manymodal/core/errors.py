@@ -1,0 +1,76 @@
+"""Errors whose message is written for the person who will read it."""
+
+
+class LoadError(Exception):
+    """A model or the daemon's settings cannot be loaded. The operator sees this as one line."""
+
+
+class ApiError(Exception):
+    """A request failed. Unless `retryable`, the same request would fail again."""
+
+    status = 500
+    type = "server_error"
+    code: str | None = None
+    retryable = False
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+
+
+class InvalidRequest(ApiError):
+    status = 400
+    type = "invalid_request_error"
+
+
+class Unsupported(InvalidRequest):
+    code = "unsupported_parameter"
+
+
+class ContextLengthExceeded(InvalidRequest):
+    code = "context_length_exceeded"
+
+    def __init__(self, limit: int, needed: str, param: str) -> None:
+        # LiteLLM recognises this error by its first words.
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens. However, the prompt has {needed}. "
+            "Send a shorter prompt.",
+            param,
+        )
+
+
+class Unauthorized(InvalidRequest):
+    status = 401
+    code = "invalid_api_key"
+
+
+class ModelNotFound(InvalidRequest):
+    status = 404
+    code = "model_not_found"
+
+
+class BodyTooLarge(InvalidRequest):
+    status = 413
+    code = "request_too_large"
+
+
+class QueueFull(ApiError):
+    status = 429
+    type = "rate_limit_error"
+    code = "queue_full"
+    retryable = True
+
+
+class GenerationFailed(ApiError):
+    code = "generation_failed"
+
+    @classmethod
+    def because(cls, cause: BaseException) -> "GenerationFailed":
+        return cls(f"The model failed on this request: {type(cause).__name__}: {str(cause)[:300]}")
+
+
+class EngineUnavailable(ApiError):
+    status = 503
+    code = "engine_unavailable"
+    retryable = True

@@ -1,0 +1,39 @@
+"""What a family streams back for one choice. An unstreamed reply is these, collected."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from manymodal.core.sampling import FinishReason
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    piece: bytes
+    logprob: float | None  # None for a prompt's first token
+    top: Sequence[tuple[bytes, float]]
+    offset: int  # in characters, into the choice's text
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """One token's worth of output, or the echoed prompt. The text may be empty while some is held back."""
+
+    text: str
+    logprobs: Sequence[TokenLogprob]
+    usage: Usage  # so far
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: FinishReason
+    usage: Usage
+
+
+Event = Text | Finish

@@ -1,0 +1,35 @@
+"""A request's input once a family has turned it into tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class MediaSpan:
+    """Tokens whose embeddings come from an encoder, which is given `payload`."""
+
+    start: int
+    length: int
+    key: bytes  # a hash of the content and of how it was processed: equal keys mean equal embeddings
+    payload: Any = field(repr=False, compare=False)
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+@dataclass(frozen=True)
+class Echo:
+    """The prompt as the reply repeats it, with each token's offset in that text."""
+
+    text: str
+    offsets: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: Sequence[int]
+    media: Sequence[MediaSpan] = ()
+    echo: Echo | None = None
+    opens_reply: bool = False  # the output starts a text of its own, rather than continuing one

@@ -1,0 +1,87 @@
+"""What a client asks for, in no dialect's spelling."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    url: str = field(repr=False)
+    where: str  # its place in the request, for error messages
+    low_detail: bool = False
+
+
+Part = str | ImagePart
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    parts: tuple[Part, ...]
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: tuple[Message, ...]
+    tools: tuple[Mapping[str, Any], ...] = ()
+    # After the last message: open an assistant turn, go on with that message, or add nothing.
+    ending: Literal["reply", "continue", "none"] = "reply"
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, ImagePart)]
+
+
+@dataclass(frozen=True)
+class RawPrompt:
+    """Text or token ids that go to the model with no chat template."""
+
+    content: str | Sequence[int]
+    add_special_tokens: bool = True
+    echo: bool = False
+
+
+@dataclass(frozen=True)
+class Options:
+    """None leaves the choice to the checkpoint."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    n: int = 1
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many alternatives to give with each token's own score
+
+
+@dataclass(frozen=True)
+class Request:
+    input: Chat | RawPrompt
+    options: Options = Options()
+
+    @property
+    def input_param(self) -> str:
+        return "messages" if isinstance(self.input, Chat) else "prompt"

@@ -1,0 +1,33 @@
+"""Picks the fastest kernels that a device and dtype allow."""
+
+import logging
+
+import torch
+
+from manymodal.core.errors import LoadError
+from manymodal.kernels.interface import Kernels
+from manymodal.kernels.plain import PlainKernels
+
+log = logging.getLogger(__name__)
+
+
+def choose_kernels(device: torch.device, dtype: torch.dtype, wanted: str = "auto") -> Kernels:
+    """`wanted` is "auto", "plain" or the name of an instruction set."""
+    if wanted == "plain" or (wanted == "auto" and device.type != "cpu"):
+        return PlainKernels(device, dtype)
+    try:
+        from manymodal.kernels import native
+    except ImportError:
+        obstacle = "the native kernels were not built; reinstall with a C++ compiler and Python's headers present"
+    else:
+        usable = native.instruction_sets()
+        if device.type != "cpu" or dtype not in native.DTYPES:
+            obstacle = "the native kernels run on a CPU, in bfloat16 or float32"
+        elif chosen := [name for name in usable if wanted in ("auto", name)]:
+            return native.NativeKernels(chosen[0], dtype)
+        else:
+            obstacle = f"the choices on this processor are {', '.join([*usable, 'plain'])}"
+    if wanted != "auto":
+        raise LoadError(f"--kernels {wanted} cannot be used: {obstacle}.")
+    log.warning("Running on the slower plain PyTorch kernels: %s.", obstacle)
+    return PlainKernels(device, dtype)

@@ -1,0 +1,149 @@
+// Attention that reads the paged cache in place, for prefill and decode alike.
+#pragma once
+#include "norm.h"
+#include "tile.h"
+
+namespace manymodal {
+namespace {
+
+// One kv head's keys or values, by position in a sequence's block table.
+template <class Stored>
+struct Pages {
+  Stored* base;
+  const int* blocks;
+  size_t size;
+
+  Pages(void* cache, const Attention& op, const Segment& segment, int kv_head)
+      : blocks(segment.blocks), size(ceil_div(op.head_dim, kSide) * kSquare) {
+    base = (Stored*)cache + (size_t)kv_head * op.blocks * size;
+  }
+  Stored* operator[](int page) const { return base + blocks[page] * size; }
+};
+
+inline void norm_and_rotate(float* head, int width, const Norm& norm, const Rotation& rotation, int row) {
+  if (norm.weight) {
+    const NormedRow normed(head, width, norm);
+    for (int i = 0; i < width; i += kLanes) {
+      const Vec x = normed.at(i);
+      memcpy(head + i, &x, smaller(kLanes, width - i) * sizeof(float));
+    }
+  }
+  const int pairs = rotation.pairs;
+  const float *cos = rotation.cos + (size_t)row * pairs, *sin = rotation.sin + (size_t)row * pairs;
+  for (int i = 0; i < pairs; i++) {
+    const float x = head[i], y = head[i + pairs];
+    head[i] = x * cos[i] - y * sin[i];
+    head[i + pairs] = y * cos[i] + x * sin[i];
+  }
+}
+
+// Norms and rotates one token's queries and keys in place, and caches its keys and values.
+template <class Stored>
+void store_token(const Attention& op, const Segment& segment, const Rotation& rotation, int token) {
+  const int row = segment.first_row + token, width = op.head_dim, padded = ceil_div(width, kSide) * kSide;
+  float* qkv = op.qkv.data + row * op.qkv.stride;
+  for (int head = 0; head < op.heads + op.kv_heads; head++)
+    norm_and_rotate(qkv + head * width, width, head < op.heads ? op.query_norm : op.key_norm, rotation, row);
+
+  const int position = segment.past + token, page = position / kSide, slot = position % kSide;
+  // Empty slots get weight 0, but a NaN left by the block's last owner would survive that.
+  const bool clear_rest = token == segment.rows - 1 && position - slot >= segment.past;
+  for (int head = 0; head < op.kv_heads; head++) {
+    const float *key = qkv + (op.heads + head) * width, *value = key + op.kv_heads * width;
+    Stored* keys = Pages<Stored>(op.keys, op, segment, head)[page];
+    Stored* values = Pages<Stored>(op.values, op, segment, head)[page];
+    for (int start = 0; start < padded; start += kSide, keys += kSquare, values += kSquare) {
+      Stored key_part[kSide], value_part[kSide];
+      for (int i = 0; i < kSide; i += kLanes) {
+        const int left = width - start - i;
+        const Vec k = load_some(key + start + i, left, 0), v = load_some(value + start + i, left, 0);
+        for (int lane = 0; lane < kLanes; lane++) {
+          store_one(key_part + i + lane, k[lane]);
+          store_one(value_part + i + lane, v[lane]);
+        }
+      }
+      UNROLL for (int i = 0; i < kSide; i++) {
+        keys[index_in_square<Stored>(i, slot)] = key_part[i];
+        values[index_in_square<Stored>(slot, i)] = value_part[i];
+      }
+      for (int empty = slot + 1; clear_rest && empty < kSide; empty++)
+        for (int i = 0; i < kSide; i++) values[index_in_square<Stored>(empty, i)] = 0;
+    }
+  }
+}
+
+// Turns one row of scores, 16 every `stride`, into unnormalised weights. Returns their sum.
+template <class Weight>
+ALWAYS_INLINE float softmax_row(float* scores, Weight* weights, int stride, int pages, int visible, float scale) {
+  for (int i = visible; i < pages * kSide; i++) scores[i / kSide * stride + i % kSide] = -kInfinity;
+  Vec top = splat(-kInfinity), sum = {};
+  for (int page = 0; page < pages; page++)
+    for (int i = 0; i < kSide; i += kLanes) top = larger(top, load(scores + page * stride + i));
+  const float highest = max_of(top);
+  for (int page = 0; page < pages; page++)
+    for (int i = 0; i < kSide; i += kLanes) {
+      const Vec weight = exp_of((load(scores + page * stride + i) - highest) * scale);
+      store(weights + page * stride + i, weight);
+      sum += weight;
+    }
+  return sum_of(sum);
+}
+
+// A tile's rows are consecutive (token, query head) pairs that share `kv_head`.
+template <class Stored>
+void attend_tile(const Attention& op, const Segment& segment, int kv_head, int tile, float* scratch) {
+  const int group = op.heads / op.kv_heads, chunks = ceil_div(op.head_dim, kSide);
+  const int first = tile * kTileRows, height = smaller(kTileRows, segment.rows * group - first);
+  const auto visible = [&](int row) { return segment.past + (op.causal ? (first + row) / group + 1 : segment.rows); };
+  const auto head_in = [&](const Rows& rows, int row) {
+    const int token = (first + row) / group, head = kv_head * group + (first + row) % group;
+    return rows.data + (segment.first_row + token) * rows.stride + head * op.head_dim;
+  };
+  const int pages = ceil_div(visible(height - 1), kSide), stride = height * kSide;
+  const Pages<Stored> keys(op.keys, op, segment, kv_head), values(op.values, op, segment, kv_head);
+
+  auto* queries = (Left<Stored>*)scratch;
+  float* scores = scratch + chunks * stride;
+  auto* weights = (Left<Stored>*)(scores + (pages + 1) * stride);
+  for (int row = 0; row < height; row++) {
+    const float* query = head_in(op.qkv, row);
+    for (int i = 0; i < chunks * kSide; i += kLanes)
+      store(queries + i / kSide * stride + row * kSide + i % kSide, load_some(query + i, op.head_dim - i, 0));
+  }
+
+  // A sequence's first tile finds its pages in main memory, scattered.
+  const int lines = tile == 0 ? kSquareLines<Stored> : 0;
+  for (int page = 0; page < pages; page += 2) {
+    const auto key_square = [=](int chunk, int half) {
+      const int here = smaller(page + half, pages - 1);
+      prefetch(keys[smaller(here + 2, pages - 1)] + chunk * kSquare, 0, lines);
+      prefetch(values[here] + chunk * kSquare, 0, lines);
+      return keys[here] + chunk * kSquare;
+    };
+    multiply_tile<Stored>(height, queries, chunks, key_square, scores + page * stride);
+  }
+
+  float totals[kTileRows];
+  for (int row = 0; row < height; row++)
+    totals[row] = softmax_row(scores + row * kSide, weights + row * kSide, stride, pages, visible(row), op.scale);
+
+  for (int chunk = 0; chunk < chunks; chunk += 2) {
+    const auto value_square = [=](int page, int half) {
+      return values[page] + smaller(chunk + half, chunks - 1) * kSquare;
+    };
+    alignas(64) float mixed[kTileRows * kPanel];
+    multiply_tile<Stored>(height, weights, pages, value_square, mixed);
+    const int width = smaller(kPanel, op.head_dim - chunk * kSide);
+    for (int row = 0; row < height; row++) {
+      float* target = head_in(op.target, row) + chunk * kSide;
+      for (int i = 0; i < width; i += kLanes) {
+        const Vec y = load(mixed + i / kSide * stride + row * kSide + i % kSide) / totals[row];
+        if (width - i >= kLanes) store(target + i, y);
+        else memcpy(target + i, &y, (width - i) * sizeof(float));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace manymodal

@@ -1,0 +1,17 @@
+// Compiled once for each instruction set, which the ISA macro names.
+#include "attention.h"
+#include "linear.h"
+#include "sample.h"
+
+#define JOIN(a, b) a##b
+#define TABLE(name) JOIN(isa_, name)
+
+namespace manymodal {
+namespace {
+template <class Stored>
+constexpr Tasks kTasks = {kTileRows, pack_tile<Stored>, multiply_panel<Stored>, store_token<Stored>,
+                          attend_tile<Stored>};
+}
+
+const InstructionSet TABLE(ISA) = {kTasks<float>, kTasks<Bf16>, sample_row};
+}  // namespace manymodal

@@ -1,0 +1,83 @@
+// What the operations take, and the table of functions that each instruction set provides.
+// Data only: inline code here would be compiled with AVX-512 and could be linked into every path.
+#pragma once
+#include <cstddef>
+
+namespace manymodal {
+
+// Right-hand matrices (weights, cached keys and values) are stored as 16 x 16 squares: 16 steps of
+// the summed dimension by 16 output columns. A square is [step][column] in float32, and
+// [step / 2][column][step % 2] in bfloat16, which is the order that the dot-product instruction reads.
+constexpr int kSide = 16;
+constexpr int kSquare = kSide * kSide;
+// A weight matrix is [panel][step / 16][2] squares. A gated panel holds 16 gate and 16 up columns.
+constexpr int kPanel = 2 * kSide;
+
+enum class Activation { none, swiglu, gelu_tanh };
+
+struct Norm {
+  const float* weight;  // null for no norm; padded to a multiple of 16, like the bias
+  const float* bias;    // set for LayerNorm, null for RMSNorm
+  float eps;
+};
+
+// Activations are float32, in rows padded to a multiple of kPanel.
+struct Rows {
+  float* data;
+  size_t stride;
+};
+
+struct Linear {
+  Rows source, target;
+  const void* weight;
+  const float* bias;
+  int inputs, panels;
+  Norm norm;
+  Activation activation;
+  bool accumulate;
+};
+
+struct Attention {
+  Rows qkv, target;
+  void *keys, *values;  // [kv head][block][head_dim / 16] squares; a block holds 16 tokens
+  int blocks, heads, kv_heads, head_dim;
+  float scale;
+  bool causal;
+  Norm query_norm, key_norm;
+};
+
+// Consecutive rows that belong to one sequence, which has `past` tokens in the cache already.
+struct Segment {
+  int first_row, rows, past;
+  const int* blocks;
+};
+
+struct Rotation {
+  const float *cos, *sin;  // [row][pairs]
+  int pairs;
+};
+
+struct Draw {
+  float temperature;
+  int top_k;
+  float top_p, min_p;
+  double uniform;
+};
+
+// Each function is one task: a piece of an operation that one thread does.
+struct Tasks {
+  int tile_rows;
+  void (*pack_tile)(const Linear&, int rows, int tile, void* packed);
+  void (*multiply_panel)(const Linear&, int rows, int panel, const void* packed);
+  void (*store_token)(const Attention&, const Segment&, const Rotation&, int token);
+  void (*attend_tile)(const Attention&, const Segment&, int kv_head, int tile, float* scratch);
+};
+
+struct InstructionSet {
+  Tasks float32, bfloat16;
+  int (*sample_row)(const float* logits, int vocabulary, const Draw&, float* scratch);
+};
+
+extern const InstructionSet isa_baseline, isa_avx2, isa_avx512, isa_avx512_bf16;
+
+}  // namespace manymodal

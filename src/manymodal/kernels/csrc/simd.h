@@ -1,0 +1,122 @@
+// Vectors of whatever width this file is being compiled for.
+#pragma once
+#include <cstdint>
+#include <cstring>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "ops.h"
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace manymodal {
+namespace {
+
+// kSums is how many vector registers a product may spend on running sums.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kSums = 24, kTileRows = 12;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kSums = 12, kTileRows = 6;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kSums = 20, kTileRows = 5;
+#else
+constexpr int kLanes = 4, kSums = 8, kTileRows = 2;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+using Bf16 = uint16_t;
+
+constexpr float kInfinity = __builtin_inff();
+
+constexpr int ceil_div(int n, int d) { return (n + d - 1) / d; }
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
+template <class V = Vec>
+ALWAYS_INLINE V load(const void* from) {
+  V v;
+  memcpy(&v, from, sizeof v);
+  return v;
+}
+
+// Reads `count` floats, which may be fewer than a vector's worth or none, and fills the other lanes.
+ALWAYS_INLINE Vec load_some(const float* from, int count, float fill) {
+  if (count >= kLanes) return load(from);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; i++) lanes[i] = i < count ? from[i] : fill;
+  return load(lanes);
+}
+
+ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
+ALWAYS_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+ALWAYS_INLINE void store(float* to, Vec v) { memcpy(to, &v, sizeof v); }
+
+#if defined(__AVX512BF16__)
+ALWAYS_INLINE void store(Bf16* to, Vec v) {
+  const __m256bh rounded = _mm512_cvtneps_pbh(v);
+  memcpy(to, &rounded, sizeof rounded);
+}
+#endif
+
+ALWAYS_INLINE void store_one(float* to, float x) { *to = x; }
+
+ALWAYS_INLINE void store_one(Bf16* to, float x) {
+  const uint32_t bits = load<uint32_t>(&x);
+  *to = x != x ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+
+// Spelled out so that the compiler cannot round one tile shape differently from another.
+ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+ALWAYS_INLINE float sum_of(Vec v) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_add_ps(v);
+#else
+  float sum = 0;
+  for (int i = 0; i < kLanes; i++) sum += v[i];
+  return sum;
+#endif
+}
+
+ALWAYS_INLINE float max_of(Vec v) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_max_ps(v);
+#else
+  float top = v[0];
+  for (int i = 1; i < kLanes; i++) top = v[i] > top ? v[i] : top;
+  return top;
+#endif
+}
+
+// e^x for x up to 88, to about two units in the last place, and exactly 0 below -87.
+// With x = n ln 2 + r, it is 2^n times the Taylor series of e^r.
+ALWAYS_INLINE Vec exp_of(Vec x) {
+  const Vec rounder = splat(12582912.0f);  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+  const Vec shifted = multiply_add(x, splat(1.44269504f), rounder), n = shifted - rounder;
+  const Vec r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+  Vec series = splat(1.0f / 720);
+  constexpr float kTerms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  UNROLL for (float term : kTerms) series = multiply_add(series, r, splat(term));
+  const Vec power = (Vec)(((Bits)shifted + 127) << 23);
+  return x < splat(-87.0f) ? Vec{} : series * power;
+}
+
+ALWAYS_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp_of(-larger(x, splat(-87.0f)))); }
+
+}  // namespace
+}  // namespace manymodal

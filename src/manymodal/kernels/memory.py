@@ -1,0 +1,38 @@
+"""Page-level control of the memory behind weights and caches."""
+
+import contextlib
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+_SLAB_BYTES = 256 << 20
+_CACHE_LINE = 64
+
+
+def _map(size: int, advice: str) -> Tensor:
+    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
+        region.madvise(getattr(mmap, advice))
+    return torch.frombuffer(region, dtype=torch.uint8)
+
+
+def untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros that take memory a small page at a time, as they are written."""
+    return _map(math.prod(shape) * dtype.itemsize, "MADV_NOHUGEPAGE").view(dtype).view(shape)
+
+
+class WeightArena:
+    """Lays weights end to end on huge pages, since a decode step streams through all of them."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        assert size % _CACHE_LINE == 0
+        if size > len(self._free):
+            self._free = _map(max(size, _SLAB_BYTES), "MADV_HUGEPAGE")
+        taken, self._free = self._free[:size], self._free[size:]
+        return taken.view(dtype).view(shape)
