@@ -1,0 +1,84 @@
+"""The batched engine's step: plan the work, run it, record the results."""
+
+from manymodal.core.engine import Output
+from manymodal.engines.batched.blocks import BlockPool
+from manymodal.engines.batched.runner import ChunkResult, Runner
+from manymodal.engines.batched.scheduler import Chunk, Scheduler, StepLimits
+from manymodal.engines.batched.sequence import Sequence
+from manymodal.engines.sampler import Sampler
+from manymodal.engines.worker import Delivery, Job, WorkerEngine, deliver, failure
+from manymodal.kernels.interface import BLOCK_TOKENS
+from manymodal.nn.decoder import BatchedModel
+
+
+class BatchedEngine(WorkerEngine):
+    name = "batched"
+
+    def __init__(
+        self, model: BatchedModel, *, cache_blocks: int, limits: StepLimits, context_length: int, stall_timeout: float
+    ) -> None:
+        assert context_length <= cache_blocks * BLOCK_TOKENS
+        self._cache_blocks = cache_blocks
+        self._limits = limits
+        self.runner = Runner(model, cache_blocks, limits)
+        self._reset()
+        kernels = model.decoder.kernels
+        self.description = (
+            f"device {kernels.device}, {str(kernels.dtype).removeprefix('torch.')}, kernels {kernels.name}, "
+            f"KV cache of up to {cache_blocks * BLOCK_TOKENS:,} tokens"
+        )
+        super().__init__(context_length, stall_timeout)
+
+    def _reset(self) -> None:
+        self.runner.media.clear()
+        self.scheduler = Scheduler(BlockPool(self._cache_blocks), self._limits, self.runner.media)
+        self._jobs: dict[Sequence, Job] = {}
+        self._samplers: dict[Sequence, Sampler] = {}
+
+    def _add(self, job: Job) -> None:
+        sequence = Sequence(job.prompt, score_prompt=job.sampling.score_prompt)
+        self._jobs[sequence] = job
+        self._samplers[sequence] = Sampler(job.sampling, job.prompt.token_ids)
+        self.runner.media.hold(sequence.media)
+        self.scheduler.add(sequence)
+
+    def _remove(self, sequence: Sequence) -> Job:
+        self.scheduler.remove(sequence)
+        self.runner.media.release(sequence.media)
+        del self._samplers[sequence]
+        return self._jobs.pop(sequence)
+
+    def _advance(self) -> bool:
+        for sequence in [sequence for sequence, job in self._jobs.items() if job.abandoned]:
+            self._remove(sequence)
+        if self._jobs:
+            chunks = self.scheduler.plan()
+            assert chunks, "requests are waiting, but none can be scheduled"
+            deliver(self._step(chunks))
+        return bool(self._jobs)
+
+    def _step(self, chunks: list[Chunk]) -> list[Delivery]:
+        try:
+            results = self.runner.run(chunks, self._samplers)
+        except Exception as error:
+            if len(chunks) == 1:
+                return [(self._remove(chunks[0].sequence), failure(error))]
+        else:
+            recorded = (self._record(chunk, result) for chunk, result in zip(chunks, results, strict=True))
+            return [delivery for delivery in recorded if delivery]
+        # Halve the batch until the request at fault is alone.
+        middle = len(chunks) // 2
+        return self._step(chunks[:middle]) + self._step(chunks[middle:])
+
+    def _record(self, chunk: Chunk, result: ChunkResult) -> Delivery | None:
+        sequence, sampler = chunk.sequence, self._samplers[chunk.sequence]
+        self.scheduler.commit(chunk)
+        sequence.prompt_scores += result.prompt_scores
+        if not chunk.reaches_end:
+            return None
+        prompt_scores = sequence.prompt_scores if sampler.generated == 0 else ()
+        reason = "length" if result.token_id is None else sampler.accept(result.token_id)
+        if result.token_id is not None:
+            sequence.tokens.append(result.token_id)
+        job = self._remove(sequence) if reason else self._jobs[sequence]
+        return job, Output(result.token_id, result.score, reason, sequence.cached_tokens, prompt_scores)

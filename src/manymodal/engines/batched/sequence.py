@@ -1,0 +1,61 @@
+"""One choice's tokens, and how far the cache has got with them."""
+
+import hashlib
+from array import array
+
+from manymodal.core.engine import Score
+from manymodal.core.prompt import MediaSpan, Prompt
+from manymodal.kernels.interface import BLOCK_TOKENS
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+class Sequence:
+    def __init__(self, prompt: Prompt, *, score_prompt: bool = False) -> None:
+        self.tokens = list(prompt.token_ids)
+        self.prompt_length = len(self.tokens)
+        self.media = prompt.media
+        self.blocks: list[int] = []
+        self.computed = 0  # tokens whose keys and values are in `blocks`
+        self.cached_tokens = 0
+        self.was_preempted = False
+        self.score_prompt = score_prompt
+        self.prompt_scores: list[Score] = []
+        self._keys: list[bytes] = []
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def missing_blocks(self) -> int:
+        return blocks_for(len(self.tokens)) - len(self.blocks)
+
+    @property
+    def unscored(self) -> range:
+        """Positions whose logits are still needed to score the prompt token after them."""
+        return range(len(self.prompt_scores), self.prompt_length - 1 if self.score_prompt else 0)
+
+    def media_in(self, start: int, end: int) -> list[MediaSpan]:
+        return [span for span in self.media if span.start < end and span.end > start]
+
+    def block_key(self, index: int) -> bytes:
+        """A hash of all that a full block's contents depend on: every token and picture up to its end."""
+        while len(self._keys) <= index:
+            start = len(self._keys) * BLOCK_TOKENS
+            digest = hashlib.blake2b(self._keys[-1] if self._keys else bytes(16), digest_size=16)
+            digest.update(array("i", self.tokens[start : start + BLOCK_TOKENS]))
+            for span in self.media_in(start, start + BLOCK_TOKENS):
+                digest.update(span.start.to_bytes(4) + span.key)
+            self._keys.append(digest.digest())
+        return self._keys[index]
+
+    def next_reusable_key(self) -> bytes | None:
+        """The key of the next block, if a cached copy could stand in for computing it."""
+        # A position whose logits are needed has to be run, and the last one's always are.
+        limit = self.unscored.start if self.unscored else len(self.tokens) - 1
+        index = len(self.blocks)
+        at_boundary = self.computed == index * BLOCK_TOKENS
+        return self.block_key(index) if at_boundary and self.computed + BLOCK_TOKENS <= limit else None

@@ -1,0 +1,105 @@
+"""transformers' own `generate`, one request at a time: for every architecture that `batched` lacks."""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from manymodal.core.engine import Output, Score
+from manymodal.core.prompt import Prompt
+from manymodal.engines.sampler import Sampler, sample_next, score_tokens
+from manymodal.engines.worker import Job, WorkerEngine, deliver, failure
+from manymodal.kernels.interface import Kernels
+
+_SCORED_AT_ONCE = 64
+
+
+class ReferenceEngine(WorkerEngine):
+    name = "reference"
+
+    def __init__(
+        self,
+        model: Any,
+        media_inputs: Callable[[Prompt], Mapping[str, Any]],
+        sampling_kernels: Kernels,
+        *,
+        context_length: int,
+        stall_timeout: float,
+    ) -> None:
+        # The family has resolved the checkpoint's defaults; left here, they would apply twice.
+        model.generation_config = GenerationConfig()
+        self._model = model
+        self._media_inputs = media_inputs
+        self._kernels = sampling_kernels
+        self._waiting: deque[Job] = deque()
+        dtype = str(model.dtype).removeprefix("torch.")
+        self.description = f"device {model.device}, {dtype}, kernels from transformers"
+        super().__init__(context_length, stall_timeout)
+
+    def _add(self, job: Job) -> None:
+        self._waiting.append(job)
+
+    def _reset(self) -> None:
+        self._waiting.clear()
+
+    def _advance(self) -> bool:
+        if self._waiting and not (job := self._waiting.popleft()).abandoned:
+            try:
+                self._run(job)
+            except Exception as error:
+                deliver([(job, failure(error))])
+        return bool(self._waiting)
+
+    def _model_inputs(self, prompt: Prompt) -> dict[str, Any]:
+        ids = torch.tensor([prompt.token_ids])
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **self._media_inputs(prompt)}
+        return {
+            name: x.to(self._model.device, self._model.dtype if x.is_floating_point() else None)
+            if isinstance(x, Tensor)
+            else x
+            for name, x in inputs.items()
+        }
+
+    def _score_prompt(self, job: Job, inputs: Mapping[str, Any]) -> list[Score]:
+        logits, targets = self._model(**inputs).logits[0, :-1], job.prompt.token_ids[1:]
+        scores = []
+        for start in range(0, len(targets), _SCORED_AT_ONCE):
+            rows = slice(start, start + _SCORED_AT_ONCE)
+            scores += score_tokens(logits[rows], targets[rows], job.sampling.logprobs or 0)
+        return scores
+
+    def _run(self, job: Job) -> None:
+        inputs = self._model_inputs(job.prompt)
+        prompt_scores: Sequence[Score] = self._score_prompt(job, inputs) if job.sampling.score_prompt else ()
+        if job.sampling.max_tokens == 0:
+            deliver([(job, Output(None, finish_reason="length", prompt_scores=prompt_scores))])
+            return
+        sampler = Sampler(job.sampling, job.prompt.token_ids)
+        finished = False
+
+        def force_our_pick(ids: Tensor, logits: Tensor) -> Tensor:
+            nonlocal finished, prompt_scores
+            if finished:  # on an accelerator, generate notices a stop one step late
+                return logits
+            ((token, score),) = sample_next(self._kernels, logits.contiguous(), [sampler])
+            reason = sampler.accept(token)
+            deliver([(job, Output(token, score, reason, prompt_scores=prompt_scores))])
+            finished, prompt_scores = reason is not None, ()
+            self._note_progress()
+            logits.fill_(-torch.inf)[0, token] = 0
+            return logits
+
+        def should_stop(ids: Tensor, scores: object, **kwargs: object) -> Tensor:
+            return torch.tensor([finished or job.abandoned], device=ids.device)
+
+        self._model.generate(
+            **inputs,
+            generation_config=GenerationConfig(max_new_tokens=job.sampling.max_tokens, do_sample=False),
+            logits_processor=LogitsProcessorList([force_our_pick]),
+            stopping_criteria=StoppingCriteriaList([should_stop]),
+        )
+        if not finished and not job.abandoned:
+            raise RuntimeError("generate() returned before the reply was complete")

@@ -1,0 +1,82 @@
+"""From logits to the next token and its score. Every engine samples here, so they agree."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from manymodal.core.engine import Score
+from manymodal.core.errors import GenerationFailed
+from manymodal.core.sampling import FinishReason, Sampling
+from manymodal.kernels.interface import NO_TOKEN, Draw, Kernels
+
+# JSON has no infinity, and this is the floor that OpenAI reports.
+_LOWEST_LOGPROB = -9999.0
+_COLDEST = 1e-6
+_NOT_FINITE = "The model's output for this request holds NaN or infinity. Try serving it with --dtype float32."
+
+
+class Sampler:
+    """One choice's sampling state."""
+
+    def __init__(self, sampling: Sampling, prompt_ids: Sequence[int]) -> None:
+        self.sampling = sampling
+        self.generated = 0
+        self._counts: Counter[int] = Counter()
+        self._seen = set(prompt_ids) if sampling.repetition_penalty != 1 else set()
+        self._seen_ids: Tensor | None = None
+
+    def adjust(self, logits: Tensor) -> None:
+        """Apply the bias and the penalties in place."""
+        sampling = self.sampling
+        if sampling.repetition_penalty != 1:
+            if self._seen_ids is None:
+                self._seen_ids = torch.tensor(list(self._seen), device=logits.device)
+            seen, penalty = logits[self._seen_ids], sampling.repetition_penalty
+            logits[self._seen_ids] = torch.where(seen > 0, seen / penalty, seen * penalty)
+        shifts = dict(sampling.logit_bias)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            for token, count in self._counts.items():
+                shifts[token] = shifts.get(token, 0) - sampling.presence_penalty - sampling.frequency_penalty * count
+        if shifts:
+            logits[torch.tensor(list(shifts), device=logits.device)] += logits.new_tensor(list(shifts.values()))
+
+    def draw(self) -> Draw:
+        sampling = self.sampling
+        temperature = sampling.temperature if sampling.temperature >= _COLDEST else 0.0
+        return Draw(temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.uniform(self.generated))
+
+    def accept(self, token_id: int) -> FinishReason | None:
+        self.generated += 1
+        self._counts[token_id] += 1
+        if token_id not in self._seen:
+            self._seen.add(token_id)
+            if self._seen_ids is not None:
+                self._seen_ids = torch.cat([self._seen_ids, self._seen_ids.new_tensor([token_id])])
+        return self.sampling.finish_reason(token_id, self.generated)
+
+
+def score_tokens(logits: Tensor, token_ids: Sequence[int], alternatives: int) -> list[Score]:
+    """Score each row's token."""
+    logprobs = logits.float().log_softmax(-1).clamp_(min=_LOWEST_LOGPROB)
+    own = logprobs[range(len(token_ids)), token_ids]
+    if own.isnan().any():
+        raise GenerationFailed(_NOT_FINITE)
+    top = logprobs.topk(min(alternatives, logprobs.shape[1]))
+    return [
+        Score(logprob, list(zip(ids, values, strict=True)))
+        for logprob, ids, values in zip(own.tolist(), top.indices.tolist(), top.values.tolist(), strict=True)
+    ]
+
+
+def sample_next(kernels: Kernels, logits: Tensor, samplers: Sequence[Sampler]) -> list[tuple[int, Score | None]]:
+    """Pick a token for each row. This changes `logits`, and leaves the samplers ready to pick again."""
+    raw = {row: logits[row : row + 1].clone() for row, s in enumerate(samplers) if s.sampling.logprobs is not None}
+    for row, sampler in zip(logits, samplers, strict=True):
+        sampler.adjust(row)
+    tokens = kernels.sample(logits, [sampler.draw() for sampler in samplers])
+    if NO_TOKEN in tokens:
+        raise GenerationFailed(_NOT_FINITE)
+    scores = {row: score_tokens(raw[row], [tokens[row]], samplers[row].sampling.logprobs or 0)[0] for row in raw}
+    return [(token, scores.get(row)) for row, token in enumerate(tokens)]

@@ -1,0 +1,146 @@
+"""The bridge between asyncio readers and an engine's own thread. No reader is ever left waiting."""
+
+import asyncio
+import contextlib
+import logging
+import queue
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterable
+
+import torch
+
+from manymodal.core.engine import Output
+from manymodal.core.errors import ApiError, EngineUnavailable, GenerationFailed
+from manymodal.core.prompt import Prompt
+from manymodal.core.sampling import Sampling
+
+log = logging.getLogger(__name__)
+
+_STOPPED = "The model has been shut down."
+
+
+class Job:
+    """One choice being generated. Once `abandoned`, nobody is reading and the engine should drop it."""
+
+    def __init__(self, prompt: Prompt, sampling: Sampling) -> None:
+        self.prompt = prompt
+        self.sampling = sampling
+        self.abandoned = False
+        self.loop = asyncio.get_running_loop()
+        self.results: asyncio.Queue[Output | ApiError] = asyncio.Queue()
+
+
+Delivery = tuple[Job, Output | ApiError]
+
+
+def _put_all(deliveries: list[Delivery]) -> None:
+    for job, result in deliveries:
+        job.results.put_nowait(result)
+
+
+def deliver(deliveries: Iterable[Delivery]) -> None:
+    """Hand results to their readers, waking each event loop once."""
+    by_loop: defaultdict[asyncio.AbstractEventLoop, list[Delivery]] = defaultdict(list)
+    for delivery in deliveries:
+        by_loop[delivery[0].loop].append(delivery)
+    for loop, batch in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and its readers with it
+            loop.call_soon_threadsafe(_put_all, batch)
+
+
+def failure(error: BaseException) -> ApiError:
+    log.error("A request failed in the model.", exc_info=error)
+    return error if isinstance(error, ApiError) else GenerationFailed.because(error)
+
+
+class WorkerEngine(ABC):
+    name: str
+    description: str
+
+    def __init__(self, context_length: int, stall_timeout: float) -> None:
+        self.context_length = context_length
+        self._stall_timeout = stall_timeout
+        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._open_jobs: set[Job] = set()
+        self._last_progress: float | None = None  # None while idle
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._work, name=f"{self.name} engine", daemon=True)
+        self._thread.start()
+        threading.Thread(target=self._watch, name="engine watchdog", daemon=True).start()
+
+    @abstractmethod
+    def _add(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def _advance(self) -> bool:
+        """Do a piece of work, and say whether more is left."""
+
+    @abstractmethod
+    def _reset(self) -> None:
+        """Forget every job, after an error that no single one explains."""
+
+    async def generate(self, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Output, None]:
+        job = Job(prompt, sampling)
+        self._open_jobs.add(job)
+        try:
+            if fault := self.fault():
+                raise EngineUnavailable(fault)
+            self._inbox.put(job)
+            while True:
+                result = await job.results.get()
+                if isinstance(result, ApiError):
+                    raise result
+                yield result
+                if result.finish_reason:
+                    return
+        finally:
+            job.abandoned = True
+            self._open_jobs.discard(job)
+
+    def fault(self) -> str | None:
+        if self._closed.is_set() or not self._thread.is_alive():
+            return _STOPPED
+        since = self._last_progress
+        if since is not None and time.monotonic() - since > self._stall_timeout:
+            return f"The model has made no progress for {self._stall_timeout:g} s (--stall-timeout)."
+        return None
+
+    def close(self) -> None:
+        self._closed.set()
+        self._inbox.put(None)
+        self._fail_open_jobs(EngineUnavailable(_STOPPED))
+        self._thread.join(timeout=10)
+
+    def _note_progress(self) -> None:
+        self._last_progress = time.monotonic()
+
+    def _fail_open_jobs(self, error: ApiError) -> None:
+        jobs = self._open_jobs.copy()
+        for job in jobs:
+            job.abandoned = True
+        deliver((job, error) for job in jobs)
+
+    @torch.inference_mode()
+    def _work(self) -> None:
+        busy = False
+        while not self._closed.is_set():
+            try:
+                if not busy:
+                    self._last_progress = None
+                while (not busy or not self._inbox.empty()) and (job := self._inbox.get()):
+                    self._add(job)
+                    busy = True
+                self._note_progress()
+                busy = self._advance()
+            except BaseException as error:
+                self._fail_open_jobs(failure(error))
+                self._reset()
+                busy = False
+
+    def _watch(self) -> None:
+        while not self._closed.wait(min(1.0, self._stall_timeout / 4)):
+            if fault := self.fault():
+                self._fail_open_jobs(EngineUnavailable(fault))

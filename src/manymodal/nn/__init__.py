@@ -1,0 +1,1 @@
+"""Decoder parts and encoders, written against the kernels' interface."""

@@ -1,0 +1,64 @@
+"""Reads tensors from safetensors shards, one at a time, checking each shape."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from manymodal.core.checkpoint import Checkpoint
+from manymodal.core.errors import LoadError
+from manymodal.kernels.interface import Norm
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, on_read: Callable[[int], object] = lambda size: None) -> None:
+        self._folder = checkpoint.folder
+        self._prefix = ""
+        self._on_read = on_read
+        self._shard_of: dict[str, Path] = {}
+        for name in checkpoint.weight_files():
+            path = checkpoint.folder / name
+            try:
+                with safe_open(path, "pt") as shard:
+                    self._shard_of.update(dict.fromkeys(shard.keys(), path))
+            except (SafetensorError, OSError) as error:
+                raise LoadError(f"{path} is missing, cut short or damaged ({error}). Download it again.") from error
+
+    def under(self, prefix: str) -> "Weights":
+        scoped = copy.copy(self)
+        scoped._prefix = f"{self._prefix}{prefix}."
+        return scoped
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._shard_of
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        name = self._prefix + name
+        if name not in self._shard_of:
+            raise LoadError(f"The weights in {self._folder} lack the tensor {name}.")
+        # Opening the shard anew each time lets go of its pages, so weights are never resident twice.
+        with safe_open(self._shard_of[name], "pt") as shard:
+            tensor = shard.get_tensor(name)
+        if tensor.shape != shape:
+            raise LoadError(
+                f"The tensor {name} in {self._folder} has shape {list(tensor.shape)}, "
+                f"but config.json calls for {list(shape)}."
+            )
+        self._on_read(tensor.nbytes)
+        return tensor
+
+    def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias of layers that read the same input, stacked as one."""
+        weight = torch.cat([self.tensor(f"{name}.weight", width, inputs) for name, width in outputs.items()])
+        if not bias:
+            return weight, None
+        return weight, torch.cat([self.tensor(f"{name}.bias", width) for name, width in outputs.items()])
+
+    def rms_norm(self, name: str, width: int, eps: float) -> Norm:
+        return Norm(self.tensor(f"{name}.weight", width).clone(), eps)
+
+    def layer_norm(self, name: str, width: int, eps: float) -> Norm:
+        return Norm(self.tensor(f"{name}.weight", width).clone(), eps, self.tensor(f"{name}.bias", width).clone())
