@@ -1,0 +1,3 @@
+from manymodal.cli.main import app
+
+app(prog_name="manymodal")

@@ -1,0 +1,1 @@
+"""The command line. Slow imports wait until a command needs them."""

@@ -1,0 +1,58 @@
+"""The commands and their flags."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from manymodal.core.errors import LoadError
+from manymodal.runtime.settings import DtypeName, EngineName, load_settings
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback()
+def manymodal() -> None:
+    """An OpenAI-compatible server for text and vision models."""
+
+
+@app.command()
+def serve(
+    models: Annotated[list[str] | None, Argument(metavar="[[NAME=]MODEL]...", help="Hub ids or folders.")] = None,
+    config: Annotated[Path | None, Option(envvar="MANYMODAL_CONFIG", help="A YAML file of these settings.")] = None,
+    host: Annotated[str | None, Option(help="The address to listen on. [default: 127.0.0.1]")] = None,
+    port: Annotated[int | None, Option(help="0 takes any free port. [default: 8000]")] = None,
+    api_key: Annotated[str | None, Option(help="Require this bearer key on every route but /health.")] = None,
+    engine: Annotated[EngineName | None, Option(help="auto takes batched wherever it can.")] = None,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1 and so on.")] = None,
+    dtype: Annotated[DtypeName | None, Option(help="auto follows the checkpoint.")] = None,
+    kernels: Annotated[str | None, Option(help="auto, plain, or an instruction set such as avx2.")] = None,
+    max_model_len: Annotated[int | None, Option(help="The context in tokens. [default: the model's]")] = None,
+    max_num_seqs: Annotated[int | None, Option(help="Sequences in one batch. [default: 64]")] = None,
+    max_num_queued_reqs: Annotated[
+        int | None, Option(help="Requests running or waiting, for each model, before a 429. [default: 1024]")
+    ] = None,
+    kv_cache_memory_bytes: Annotated[
+        str | None, Option(help="Each model's KV cache, such as 2GiB. [default: from free memory]")
+    ] = None,
+    stall_timeout: Annotated[
+        float | None, Option(help="Seconds without progress before a model's requests fail. [default: 600]")
+    ] = None,
+    allow_private_media: Annotated[
+        bool | None, Option("--allow-private-media", help="Fetch image URLs on private and loopback addresses too.")
+    ] = None,
+) -> None:
+    """Serve models on one port. Flags beat MANYMODAL_* variables, which beat the config file."""
+    flags = dict(locals(), models=models or None)
+    del flags["config"]
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    try:
+        settings = load_settings(flags, config)
+        from manymodal.cli.daemon import run_daemon
+
+        run_daemon(settings)
+    except LoadError as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None

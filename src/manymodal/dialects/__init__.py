@@ -1,0 +1,1 @@
+"""Translation between each API's JSON and the core types. Nothing here does any I/O."""

@@ -1,0 +1,50 @@
+"""Reading a JSON body, with errors that name the field and never repeat its value."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from manymodal.core.errors import InvalidRequest
+
+
+class Fields(BaseModel):
+    """A JSON object in which null means absent, and unknown keys are ignored."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class Body(Fields):
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:
+            body = cls.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
+        except ValidationError as error:
+            raise _refusal(error) from None
+        variables = getattr(body, "chat_template_kwargs", None)
+        if getattr(body, "chat_template", None) is not None:
+            raise InvalidRequest("A request cannot bring its own chat template.", "chat_template")
+        if isinstance(variables, dict) and "chat_template" in variables:
+            raise InvalidRequest("A request cannot bring its own chat template.", "chat_template_kwargs")
+        return body
+
+
+def _refusal(error: ValidationError) -> InvalidRequest:
+    fault = error.errors(include_input=False)[0]
+    reason = fault["msg"].removeprefix("Value error, ")
+    path = "".join(
+        f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in fault["loc"] if step != "[key]"
+    )
+    if not path:
+        return InvalidRequest(f"The request body must be a JSON object. {reason}.")
+    path = path.removeprefix(".")
+    # Only within messages is the place more use to a client than the field's name.
+    return InvalidRequest(f"{path}: {reason}.", path if path.startswith("messages") else str(fault["loc"][0]))

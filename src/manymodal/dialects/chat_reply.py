@@ -1,0 +1,30 @@
+"""Replies to POST /v1/chat/completions."""
+
+from collections.abc import Sequence
+
+from manymodal.core.events import TokenLogprob
+from manymodal.dialects.reply import Json, Reply, token_label
+
+
+def _entry(piece: bytes, logprob: float | None) -> Json:
+    return {"token": token_label(piece), "logprob": logprob, "bytes": list(piece)}
+
+
+def _logprobs(tokens: Sequence[TokenLogprob]) -> Json | None:
+    content = [_entry(t.piece, t.logprob) | {"top_logprobs": [_entry(*other) for other in t.top]} for t in tokens]
+    return {"content": content, "refusal": None} if content else None
+
+
+class ChatReply(Reply):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def _whole_choice(self, text: str, logprobs: Sequence[TokenLogprob]) -> Json:
+        return {"message": {"role": "assistant", "content": text, "refusal": None}, "logprobs": _logprobs(logprobs)}
+
+    def _chunk_choice(self, text: str, logprobs: Sequence[TokenLogprob], *, first: bool) -> Json:
+        delta = {"role": "assistant"} if first else {}
+        if first or text or logprobs:
+            delta["content"] = text
+        return {"delta": delta, "logprobs": _logprobs(logprobs)}

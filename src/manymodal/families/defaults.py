@@ -1,0 +1,64 @@
+"""Resolves a request's sampling options against the checkpoint's defaults."""
+
+import logging
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from manymodal.core.errors import InvalidRequest
+from manymodal.core.prompt import Prompt
+from manymodal.core.request import Options
+from manymodal.core.sampling import Sampling
+
+log = logging.getLogger(__name__)
+
+# Used where neither the request nor the checkpoint says. OpenAI's defaults, so no hidden top-k.
+_NEUTRAL: dict[str, Any] = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+_NOT_APPLIED = ("no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "stop_strings")
+
+
+def check_token_ids(ids: Iterable[int], vocabulary: int, param: str) -> None:
+    for token_id in ids:
+        if not 0 <= token_id < vocabulary:
+            raise InvalidRequest(f"{param}: token id {token_id} is outside 0 to {vocabulary - 1}.", param)
+
+
+class SamplingDefaults:
+    def __init__(self, generation_config: Mapping[str, Any], tokenizer_eos: int | None, vocabulary: int) -> None:
+        config = {key: value for key, value in generation_config.items() if value is not None}
+        self._values = {name: config.get(name, neutral) for name, neutral in _NEUTRAL.items()}
+        if config.get("do_sample") is False:
+            self._values["temperature"] = 0.0
+        self._max_tokens: int | None = config.get("max_new_tokens")
+        self._vocabulary = vocabulary
+        listed = config.get("eos_token_id", [])
+        eos_ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer_eos]
+        self._eos_ids = frozenset(token_id for token_id in eos_ids if token_id is not None)
+        if ignored := [name for name in _NOT_APPLIED if config.get(name)]:
+            log.warning("The checkpoint's generation settings %s are not applied.", ", ".join(ignored))
+
+    def resolve(self, options: Options, prompt: Prompt, context_length: int) -> Sampling:
+        check_token_ids(options.logit_bias, self._vocabulary, "logit_bias")
+        check_token_ids(options.stop_token_ids, self._vocabulary, "stop_token_ids")
+        values = self._values | {name: value for name in _NEUTRAL if (value := getattr(options, name)) is not None}
+        values["top_k"] = min(max(values["top_k"], 0), self._vocabulary)
+        room = context_length - len(prompt.token_ids)
+        wanted = options.max_tokens if options.max_tokens is not None else self._max_tokens or room
+        return Sampling(
+            max_tokens=min(wanted, room),
+            logit_bias=options.logit_bias,
+            seed=secrets.randbits(64) if options.seed is None else options.seed,
+            stop=options.stop,
+            stop_token_ids=options.stop_token_ids | (frozenset() if options.ignore_eos else self._eos_ids),
+            logprobs=options.logprobs,
+            score_prompt=prompt.echo is not None and options.logprobs is not None,
+            **values,
+        )

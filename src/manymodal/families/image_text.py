@@ -1,0 +1,83 @@
+"""Any other image-text model that transformers loads, prepared by its own processor."""
+
+import hashlib
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor
+
+from manymodal.core.checkpoint import Checkpoint
+from manymodal.core.errors import InvalidRequest
+from manymodal.core.prompt import MediaSpan, Prompt
+from manymodal.core.request import Chat
+from manymodal.families.base import Family, FamilyOptions
+from manymodal.media.fetch import fetch
+from manymodal.media.images import decode_image
+
+_LOW_DETAIL_SIZE = (512, 512)
+
+
+class ImageTextFamily(Family):
+    input_kinds = ("text", "image")
+    auto_model_class = "AutoModelForImageTextToText"
+
+    def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
+        self._processor = transformers.AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        self._processor_lock = threading.Lock()
+        super().__init__(checkpoint, options)
+        # The processor tokenizes for itself. Each escape comes out of it as one id, to be replaced afterwards.
+        escapes = self.template.control_tokens.escapes if self.template else {}
+        tokenizer = self._processor.tokenizer
+        tokenizer.add_tokens([transformers.AddedToken(escape, normalized=False) for escape in escapes.values()])
+        self._typed = {tokenizer.convert_tokens_to_ids(escape): spelling for spelling, escape in escapes.items()}
+
+    def template_sources(self) -> dict[str, str]:
+        source = self._processor.chat_template
+        return {"default": source} if isinstance(source, str) else dict(source or super().template_sources())
+
+    def encode_chat(self, chat: Chat, rendered: str) -> Prompt:
+        digest, images = hashlib.sha256(), []
+        for part in chat.images:
+            data = fetch(part.url, part.where, self.options.fetch_policy)
+            digest.update(hashlib.sha256(data).digest() + bytes([part.low_detail]))
+            images.append(image := decode_image(data, part.where))
+            if part.low_detail:
+                image.thumbnail(_LOW_DETAIL_SIZE)
+        inputs = self._restore_typed_text(self._process(rendered, images))
+        ids = inputs.pop("input_ids")[0].tolist()
+        inputs.pop("attention_mask", None)
+        media = [MediaSpan(0, len(ids), digest.digest(), inputs)] if inputs else []
+        return Prompt(ids, media, opens_reply=chat.ending == "reply")
+
+    def _process(self, rendered: str, images: list[Image.Image]) -> dict[str, Any]:
+        bos = self._processor.tokenizer.bos_token
+        options = {"add_special_tokens": False} if bos and rendered.startswith(bos) else {}
+        try:
+            with self._processor_lock:
+                batch = [images] if images else None
+                return dict(self._processor(text=[rendered], images=batch, return_tensors="pt", **options))
+        except (ValueError, IndexError, StopIteration) as error:
+            reason = f"The model's processor refused these messages: {str(error)[:300]}"
+            raise InvalidRequest(reason, "messages") from error
+
+    def _restore_typed_text(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        ids = inputs["input_ids"]
+        if self._typed.keys().isdisjoint(ids[0].tolist()):
+            return inputs
+        assert self.template
+        as_text = self.template.control_tokens.encode_as_text
+        runs = [as_text(self._typed[token]) if token in self._typed else [token] for token in ids[0].tolist()]
+        lengths = torch.tensor([len(run) for run in runs])
+        per_token = {
+            name: x.repeat_interleave(lengths, dim=1)
+            for name, x in inputs.items()
+            if isinstance(x, Tensor) and x.shape[:2] == ids.shape and not name.startswith(("pixel", "image"))
+        }
+        return inputs | per_token | {"input_ids": torch.tensor([[token for run in runs for token in run]])}
+
+    def reference_media_inputs(self, prompt: Prompt) -> Mapping[str, Any]:
+        return prompt.media[0].payload if prompt.media else {}

@@ -1,0 +1,114 @@
+"""The bytes behind a media URL."""
+
+import asyncio
+import binascii
+import ipaddress
+import socket
+from dataclasses import dataclass
+from urllib.parse import unquote_to_bytes
+
+import httpx
+
+from manymodal.core.errors import InvalidRequest
+
+_MAX_REDIRECTS = 5
+_URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
+
+
+@dataclass(frozen=True)
+class FetchPolicy:
+    allow_private_addresses: bool = False
+    max_bytes: int = 50 << 20
+    deadline: float = 20.0
+
+
+class _Refused(Exception):
+    pass
+
+
+def is_public(address: str) -> bool:
+    ip = ipaddress.ip_address(address)
+    if isinstance(ip, ipaddress.IPv6Address):
+        if ip.is_site_local:
+            return False
+        # These forms carry an IPv4 address, which is where the traffic ends up.
+        carried = ip.ipv4_mapped or ip.sixtofour
+        ip = carried or (ipaddress.IPv4Address(int(ip) & 0xFFFFFFFF) if ip in _NAT64 else ip)
+    return ip.is_global and not (ip.is_multicast or ip.is_reserved)
+
+
+def fetch(url: str, where: str, policy: FetchPolicy) -> bytes:
+    url = url.strip()
+    try:
+        if url[:5].lower() == "data:":
+            return _decode_data_url(url)
+        return asyncio.run(asyncio.wait_for(_download(url, policy), policy.deadline))
+    except _Refused as error:
+        reason = str(error)
+    except TimeoutError:
+        reason = f"the download did not finish within {policy.deadline:g} s"
+    except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, OverflowError) as error:
+        reason = f"the download failed ({type(error).__name__})"
+    raise InvalidRequest(f"{where}: {reason}.", where)
+
+
+def _decode_data_url(url: str) -> bytes:
+    header, comma, payload = url.partition(",")
+    if not comma:
+        raise _Refused("a data URL must look like data:image/png;base64,<data>")
+    data = unquote_to_bytes(payload)
+    if ";base64" not in header.lower():
+        return data
+    data = data.translate(_URL_SAFE_TO_STANDARD, delete=b" \t\r\n").rstrip(b"=")
+    try:
+        return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
+    except binascii.Error:
+        raise _Refused("the data URL does not hold valid base64") from None
+
+
+def _web_url(text: str) -> httpx.URL:
+    if not text.lower().startswith(("http://", "https://")):
+        raise _Refused("only data:, http: and https: URLs are accepted")
+    return httpx.URL(text)
+
+
+async def _checked_addresses(url: httpx.URL, policy: FetchPolicy) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(url.raw_host, None, type=socket.SOCK_STREAM)
+    addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+    if not policy.allow_private_addresses and not all(map(is_public, addresses)):
+        raise _Refused("the URL leads to a private address, which needs the server's --allow-private-media")
+    return addresses
+
+
+async def _open(client: httpx.AsyncClient, url: httpx.URL, policy: FetchPolicy) -> httpx.Response:
+    """Connect to an address that was checked: a second lookup could give another."""
+    headers = {"host": url.netloc.decode(), "accept-encoding": "identity", "user-agent": "manymodal"}
+    for address in await _checked_addresses(url, policy):
+        extensions = {"sni_hostname": url.raw_host.decode()}
+        request = client.build_request("GET", url.copy_with(host=address), headers=headers, extensions=extensions)
+        try:
+            return await client.send(request, stream=True)
+        except httpx.ConnectError:
+            continue
+    raise _Refused("the URL's host could not be reached")
+
+
+async def _download(text: str, policy: FetchPolicy) -> bytes:
+    url = _web_url(text)
+    async with httpx.AsyncClient(trust_env=False, timeout=None) as client:
+        for _ in range(_MAX_REDIRECTS + 1):
+            response = await _open(client, url, policy)
+            if response.has_redirect_location:
+                await response.aclose()
+                url = _web_url(str(url.join(response.headers["location"])))
+                continue
+            if not response.is_success:
+                raise _Refused(f"the URL answered HTTP {response.status_code}")
+            data = bytearray()
+            async for piece in response.aiter_raw():
+                data += piece
+                if len(data) > policy.max_bytes:
+                    raise _Refused(f"the download is larger than {policy.max_bytes:,} bytes")
+            return bytes(data)
+    raise _Refused(f"the URL redirects more than {_MAX_REDIRECTS} times")

@@ -1,0 +1,1 @@
+"""Loads models, pairs each family with an engine, and admits requests."""

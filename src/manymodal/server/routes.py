@@ -1,0 +1,99 @@
+"""The routes."""
+
+import asyncio
+
+from fastapi import APIRouter, Request
+from fastapi.responses import JSONResponse, Response
+
+from manymodal.core.errors import EngineUnavailable
+from manymodal.dialects.chat_reply import ChatReply
+from manymodal.dialects.chat_request import ChatBody
+from manymodal.dialects.completions import CompletionBody, CompletionReply
+from manymodal.dialects.reply import Json
+from manymodal.dialects.tokenize import DetokenizeBody, TokenizeBody
+from manymodal.families.defaults import check_token_ids
+from manymodal.runtime.catalog import Catalog
+from manymodal.runtime.served import ServedModel
+from manymodal.server.bodies import documented, read_body
+from manymodal.server.generation import GenerationResponse
+
+router = APIRouter()
+
+
+def _catalog(request: Request) -> Catalog:
+    return request.app.state.catalog
+
+
+def _named_or_default(request: Request, name: str | None) -> ServedModel:
+    """lm-evaluation-harness names no model on the tokenizer routes."""
+    return _catalog(request).find(name) if name else _catalog(request).default
+
+
+def _card(model: ServedModel) -> Json:
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "manymodal",
+        "max_model_len": model.family.context_length,
+        "input_modalities": list(model.family.input_kinds),
+    }
+
+
+@router.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
+async def chat_completions(request: Request) -> Response:
+    body = await read_body(request, ChatBody)
+    model = _catalog(request).find(body.model)
+    return GenerationResponse(model, body.translate(), ChatReply(body, model.name), stream=body.stream)
+
+
+@router.post("/v1/completions", openapi_extra=documented(CompletionBody))
+async def completions(request: Request) -> Response:
+    body = await read_body(request, CompletionBody)
+    model = _catalog(request).find(body.model)
+    return GenerationResponse(model, body.translate(), CompletionReply(body, model.name), stream=body.stream)
+
+
+@router.get("/v1/models")
+async def list_models(request: Request) -> Json:
+    return {"object": "list", "data": [_card(model) for model in _catalog(request)]}
+
+
+@router.get("/v1/models/{name:path}")
+async def retrieve_model(request: Request, name: str) -> Json:
+    return _card(_catalog(request).find(name)) if name else await list_models(request)
+
+
+@router.get("/health")
+async def health(request: Request) -> Json:
+    for model in _catalog(request):
+        if fault := model.engine.fault():
+            raise EngineUnavailable(f"{model.name}: {fault}")
+    return {"status": "ok"}
+
+
+@router.post("/tokenize", openapi_extra=documented(TokenizeBody))
+async def tokenize(request: Request) -> Response:
+    body = await read_body(request, TokenizeBody)
+    tokenizer = _named_or_default(request, body.model).family.tokenizer
+    tokens = await asyncio.to_thread(tokenizer.encode, body.prompt, add_special_tokens=body.add_special_tokens)
+    return JSONResponse({"tokens": tokens})
+
+
+@router.post("/detokenize", openapi_extra=documented(DetokenizeBody))
+async def detokenize(request: Request) -> Json:
+    body = await read_body(request, DetokenizeBody)
+    family = _named_or_default(request, body.model).family
+    check_token_ids(body.tokens, family.vocabulary, "tokens")
+    text, _ = await asyncio.to_thread(family.tokenizer.decode, body.tokens)
+    return {"prompt": text}
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(request: Request, model: str | None = None) -> Json:
+    family = _named_or_default(request, model).family
+    return {
+        "eos_token": family.tokenizer.pretrained.eos_token,
+        "bos_token": family.tokenizer.pretrained.bos_token,
+        "chat_template": family.template.source if family.template else None,
+    }

@@ -1,0 +1,51 @@
+"""From an engine's outputs to one choice's events: text, stop strings, logprobs and usage."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from manymodal.core.engine import Output, Score
+from manymodal.core.events import Event, Finish, Text, TokenLogprob, Usage
+from manymodal.core.prompt import Prompt
+from manymodal.core.sampling import Sampling
+from manymodal.text.stop import StopMatcher
+from manymodal.text.streamer import TokenStreamer
+from manymodal.text.tokenizer import Tokenizer
+
+
+def _logprob(tokenizer: Tokenizer, token_id: int, score: Score | None, offset: int) -> TokenLogprob:
+    if score is None:
+        return TokenLogprob(tokenizer.piece(token_id), None, (), offset)
+    top = [(tokenizer.piece(other), logprob) for other, logprob in score.top]
+    return TokenLogprob(tokenizer.piece(token_id), score.logprob, top, offset)
+
+
+def _prompt_logprobs(tokenizer: Tokenizer, prompt: Prompt, scores: Sequence[Score]) -> list[TokenLogprob]:
+    assert prompt.echo
+    rows = zip(prompt.token_ids, [None, *scores], prompt.echo.offsets, strict=True)
+    return [_logprob(tokenizer, token_id, score, offset) for token_id, score, offset in rows]
+
+
+async def text_events(
+    outputs: AsyncGenerator[Output, None], tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling
+) -> AsyncGenerator[Event, None]:
+    silent_ids = tokenizer.special_ids | sampling.stop_token_ids
+    streamer = TokenStreamer(tokenizer, silent_ids=silent_ids, opens_text=prompt.opens_reply)
+    stops = StopMatcher(sampling.stop)
+    generated = offset = 0
+    async with aclosing(streamer.read(outputs)) as pieces:
+        async for output, piece in pieces:
+            if generated == 0 and prompt.echo:
+                scores = _prompt_logprobs(tokenizer, prompt, output.prompt_scores) if sampling.score_prompt else []
+                yield Text(prompt.echo.text, scores, Usage(len(prompt.token_ids), 0, output.cached_tokens))
+                offset = len(prompt.echo.text)
+            generated += output.token_id is not None
+            usage = Usage(len(prompt.token_ids), generated, output.cached_tokens)
+            if output.token_id is not None:
+                scores = [_logprob(tokenizer, output.token_id, output.score, offset)] if output.score else []
+                offset += len(piece)
+                yield Text(stops.feed(piece, final=output.finish_reason is not None), scores, usage)
+            if stops.stopped or output.finish_reason:
+                break
+    reason = "stop" if stops.stopped else output.finish_reason
+    assert reason, "the engine ended a stream without a reason"
+    yield Finish(reason, usage)

@@ -1,0 +1,106 @@
+"""A checkpoint's tokenizer, as text to ids and ids to bytes."""
+
+import codecs
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from manymodal.core.checkpoint import Checkpoint
+from manymodal.core.errors import LoadError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells printable bytes as themselves, and the others as U+0100 onward."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+def utf8_stream() -> codecs.IncrementalDecoder:
+    """Holds back a character until all its bytes have come."""
+    return codecs.getincrementaldecoder("utf-8")("replace")
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained
+        # Using the Rust tokenizer directly is thread-safe; transformers' wrapper reconfigures it on each call.
+        self.backend: Any = getattr(pretrained, "backend_tokenizer", None)
+        if self.backend:
+            self.backend.no_truncation()
+            self.backend.no_padding()
+        self.added: dict[int, Any] = dict(pretrained.added_tokens_decoder)
+        self.special_ids = frozenset(pretrained.all_special_ids) | {i for i, t in self.added.items() if t.special}
+        self._byte_level = bool(self.backend) and "ByteLevel" in str(self.backend.decoder)
+        self._anchor = self.encode("a")[-1:]
+        self._pieces: dict[int, bytes] = {}
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint) -> "Tokenizer":
+        try:
+            tokenizer = cls(AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False))
+        except Exception as error:
+            raise LoadError(f"The tokenizer in {checkpoint.folder} cannot be loaded: {error}") from error
+        # Without its files, transformers builds a tokenizer that knows only the special tokens.
+        if set(tokenizer.encode("a 1")) <= tokenizer.special_ids:
+            raise LoadError(f"{checkpoint.folder} has no tokenizer vocabulary, such as tokenizer.json.")
+        return tokenizer
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """Special tokens' spellings are parsed, so this is not for text that a user typed into a chat."""
+        if not self.backend:
+            return self.pretrained.encode(text, add_special_tokens=add_special_tokens)
+        # The batch call releases the GIL.
+        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def piece(self, token_id: int, *, first: bool = False) -> bytes:
+        """A token's bytes. SentencePiece drops the leading space of a text's `first` token."""
+        if first:
+            return self._find_piece(token_id, after=[])
+        if token_id not in self._pieces:
+            self._pieces[token_id] = self._find_piece(token_id, after=self._anchor)
+        return self._pieces[token_id]
+
+    def _find_piece(self, token_id: int, after: list[int]) -> bytes:
+        if token_id in self.added:
+            return self.added[token_id].content.encode()
+        if self.backend:
+            spelling = self.backend.id_to_token(token_id)
+        else:
+            spelling = self.pretrained.convert_ids_to_tokens(token_id) if token_id < len(self.pretrained) else None
+        if spelling is None:  # embeddings often have more rows than the tokenizer has tokens
+            return b""
+        if self._byte_level and all(char in _BYTE_OF for char in spelling):
+            return bytes(_BYTE_OF[char] for char in spelling)
+        if byte := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(byte[1])
+        return self._decode([*after, token_id]).removeprefix(self._decode(after)).encode()
+
+    def _decode(self, ids: list[int]) -> str:
+        if self.backend:
+            return self.backend.decode(ids, skip_special_tokens=False)
+        return self.pretrained.decode(ids, clean_up_tokenization_spaces=False)
+
+    def decode(self, ids: Iterable[int]) -> tuple[str, list[int]]:
+        """The text, special tokens included, and each token's offset in it."""
+        stream, parts, offsets, length = utf8_stream(), [], [], 0
+        for index, token_id in enumerate(ids):
+            offsets.append(length)
+            parts.append(stream.decode(self.piece(token_id, first=index == 0)))
+            length += len(parts[-1])
+        return "".join(parts) + stream.decode(b"", final=True), offsets
+
+    def offsets_in(self, text: str, ids: Sequence[int], *, add_special_tokens: bool) -> list[int]:
+        """Where each of a text's tokens starts in it."""
+        decoded, offsets = self.decode(ids)
+        if decoded == text or not self.backend:
+            return [min(offset, len(text)) for offset in offsets]
+        # Tokens were added or the text was normalised, and only the tokenizer can say how they line up.
+        return [start for start, _ in self.backend.encode(text, add_special_tokens=add_special_tokens).offsets]
