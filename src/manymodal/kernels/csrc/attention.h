@@ -72,17 +72,20 @@ void store_token(const Attention& op, const Segment& segment, const Rotation& ro
   }
 }
 
-// Turns one row of scores, 16 every `stride`, into unnormalised weights. Returns their sum.
-template <class Weight>
-ALWAYS_INLINE float softmax_row(float* scores, Weight* weights, int stride, int pages, int visible, float scale) {
-  for (int i = visible; i < pages * kSide; i++) scores[i / kSide * stride + i % kSide] = -kInfinity;
-  Vec top = splat(-kInfinity), sum = {};
+// Hides the scores that a row may not see, 16 every `stride`, and raises `top` to the highest of the others.
+ALWAYS_INLINE void mask_scores(float* scores, int stride, int pages, int visible, Vec& top) {
+  for (int i = visible < 0 ? 0 : visible; i < pages * kSide; i++) scores[i / kSide * stride + i % kSide] = -kInfinity;
   for (int page = 0; page < pages; page++)
     for (int i = 0; i < kSide; i += kLanes) top = larger(top, load(scores + page * stride + i));
-  const float highest = max_of(top);
+}
+
+// Turns one row of scores into unnormalised weights. Returns their sum.
+template <class Weight>
+ALWAYS_INLINE float weigh_scores(const float* scores, Weight* weights, int stride, int pages, float top, float scale) {
+  Vec sum = {};
   for (int page = 0; page < pages; page++)
     for (int i = 0; i < kSide; i += kLanes) {
-      const Vec weight = exp_of((load(scores + page * stride + i) - highest) * scale);
+      const Vec weight = scaled_exp<Weight>(load(scores + page * stride + i) - top, scale);
       store(weights + page * stride + i, weight);
       sum += weight;
     }
@@ -111,6 +114,9 @@ void attend_tile(const Attention& op, const Segment& segment, int kv_head, int t
       store(queries + i / kSide * stride + row * kSide + i % kSide, load_some(query + i, op.head_dim - i, 0));
   }
 
+  int seen[kTileRows];
+  Vec tops[kTileRows];
+  for (int row = 0; row < height; row++) seen[row] = visible(row), tops[row] = splat(-kInfinity);
   // A sequence's first tile finds its pages in main memory, scattered.
   const int lines = tile == 0 ? kSquareLines<Stored> : 0;
   for (int page = 0; page < pages; page += 2) {
@@ -121,11 +127,13 @@ void attend_tile(const Attention& op, const Segment& segment, int kv_head, int t
       return keys[here] + chunk * kSquare;
     };
     multiply_tile<Stored>(height, queries, chunks, key_square, scores + page * stride);
+    for (int row = 0; row < height; row++)
+      mask_scores(scores + page * stride + row * kSide, stride, 2, seen[row] - page * kSide, tops[row]);
   }
 
   float totals[kTileRows];
   for (int row = 0; row < height; row++)
-    totals[row] = softmax_row(scores + row * kSide, weights + row * kSide, stride, pages, visible(row), op.scale);
+    totals[row] = weigh_scores(scores + row * kSide, weights + row * kSide, stride, pages, max_of(tops[row]), op.scale);
 
   for (int chunk = 0; chunk < chunks; chunk += 2) {
     const auto value_square = [=](int page, int half) {

@@ -116,6 +116,25 @@ ALWAYS_INLINE Vec exp_of(Vec x) {
   return x < splat(-87.0f) ? Vec{} : series * power;
 }
 
+// e^(x * scale), as exactly as the type it will be stored in deserves.
+template <class StoredAs>
+ALWAYS_INLINE Vec scaled_exp(Vec x, float scale) {
+  return exp_of(x * scale);
+}
+
+#if defined(__AVX512BF16__)
+// A fitted polynomial for 2^f on [0, 1), good to 3e-6: a thousandth of bfloat16's own rounding.
+template <>
+ALWAYS_INLINE Vec scaled_exp<Bf16>(Vec x, float scale) {
+  const Vec exponent = x * (scale * 1.44269504f);
+  const Vec fraction = _mm512_reduce_ps(exponent, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  Vec series = splat(0.01352067f);
+  constexpr float kTerms[] = {0.05203788f, 0.24142675f, 0.69300692f, 1.00000249f};
+  UNROLL for (float term : kTerms) series = multiply_add(series, fraction, splat(term));
+  return _mm512_scalef_ps(series, exponent);
+}
+#endif
+
 ALWAYS_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp_of(-larger(x, splat(-87.0f)))); }
 
 }  // namespace
