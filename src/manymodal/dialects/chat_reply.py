@@ -23,8 +23,10 @@ class ChatReply(Reply):
     def _whole_choice(self, text: str, logprobs: Sequence[TokenLogprob]) -> Json:
         return {"message": {"role": "assistant", "content": text, "refusal": None}, "logprobs": _logprobs(logprobs)}
 
-    def _chunk_choice(self, text: str, logprobs: Sequence[TokenLogprob], *, first: bool) -> Json:
+    def _chunk_choices(self, text: str, logprobs: Sequence[TokenLogprob], *, first: bool) -> list[Json]:
+        if first and logprobs:  # the Python SDK's .stream() counts a first chunk's logprobs twice
+            return self._chunk_choices("", (), first=True) + self._chunk_choices(text, logprobs, first=False)
         delta = {"role": "assistant"} if first else {}
         if first or text or logprobs:
             delta["content"] = text
-        return {"delta": delta, "logprobs": _logprobs(logprobs)}
+        return [{"delta": delta, "logprobs": _logprobs(logprobs)}]

@@ -67,5 +67,5 @@ class CompletionReply(Reply):
         }
         return {"text": text, "logprobs": scores if logprobs else None}
 
-    def _chunk_choice(self, text: str, logprobs: Sequence[TokenLogprob], *, first: bool) -> Json:
-        return self._whole_choice(text, logprobs)
+    def _chunk_choices(self, text: str, logprobs: Sequence[TokenLogprob], *, first: bool) -> list[Json]:
+        return [self._whole_choice(text, logprobs)]

@@ -28,7 +28,7 @@ def token_label(piece: bytes) -> str:
 
 
 class Reply(ABC):
-    """Give each event either to `chunk` and end with `usage_chunk`, or to `collect` and end with `whole`."""
+    """Give each event either to `chunks` and end with `usage_chunk`, or to `collect` and end with `whole`."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -46,18 +46,20 @@ class Reply(ABC):
     def _whole_choice(self, text: str, logprobs: Sequence[TokenLogprob]) -> Json: ...
 
     @abstractmethod
-    def _chunk_choice(self, text: str, logprobs: Sequence[TokenLogprob], *, first: bool) -> Json: ...
+    def _chunk_choices(self, text: str, logprobs: Sequence[TokenLogprob], *, first: bool) -> list[Json]: ...
 
-    def chunk(self, index: int, event: Event) -> Json | None:
+    def chunks(self, index: int, event: Event) -> list[Json]:
         first = index not in self._usage
         self._usage[index] = event.usage
-        text, logprobs, reason = (
-            ("", (), event.reason) if isinstance(event, Finish) else (event.text, event.logprobs, None)
-        )
-        if not (first or text or logprobs or reason):
-            return None
-        choice = {"index": index, **self._chunk_choice(text, logprobs, first=first), "finish_reason": reason}
-        chunk = {**self._head, "object": self.chunk_object, "choices": [choice]}
+        if isinstance(event, Finish):
+            return [self._chunk(index, choice, event.reason) for choice in self._chunk_choices("", (), first=first)]
+        if not (first or event.text or event.logprobs):
+            return []
+        return [self._chunk(index, choice) for choice in self._chunk_choices(event.text, event.logprobs, first=first)]
+
+    def _chunk(self, index: int, choice: Json, reason: FinishReason | None = None) -> Json:
+        choices = [{"index": index, **choice, "finish_reason": reason}]
+        chunk = {**self._head, "object": self.chunk_object, "choices": choices}
         if self._options.continuous_usage_stats:
             chunk["usage"] = self._total_usage()
         elif self._options.include_usage:

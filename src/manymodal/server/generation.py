@@ -68,11 +68,11 @@ class GenerationResponse(Response):
         try:
             async with aclosing(self._model.stream(choices)) as events:
                 async for index, event in events:
-                    if chunk := self._reply.chunk(index, event):
+                    for chunk in self._reply.chunks(index, event):
                         yield _event(chunk)
         except Exception as error:
             yield _event(error_body(as_api_error(error)))
             return
-        if chunk := self._reply.usage_chunk():
-            yield _event(chunk)
+        if usage := self._reply.usage_chunk():
+            yield _event(usage)
         yield b"data: [DONE]\n\n"

@@ -21,6 +21,7 @@ static Norm norm_of(const NormSpec& spec) {
 }
 
 NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // an engine's thread may still hold its programs at exit
   m.def("instruction_sets", instruction_set_names);
 
   nb::enum_<Activation>(m, "Activation")

@@ -1,0 +1,36 @@
+PYTHON ?= $(or $(shell for p in python3 python3.13 python3.12 python3.11 python; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done), \
+	$(error Python 3.11 or newer was not found; name it with PYTHON=/path/to/python))
+BIN := .venv/bin
+SOURCES := pyproject.toml constraints.txt $(wildcard src/manymodal/kernels/csrc/*)
+
+.PHONY: run test lint bench peers
+
+run: .venv/installed
+	$(BIN)/manymodal serve $(or $(MODEL),--config configs/default.yaml) $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/python -m bench $(ARGS)
+
+peers: .venv/installed
+	bench/install-peers.sh $(BIN)/python $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(SOURCES) | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+.venv/installed-dev: $(SOURCES) | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch .venv/installed $@

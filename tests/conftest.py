@@ -1,0 +1,61 @@
+import pytest
+from hypothesis import settings
+
+from manymodal.core.checkpoint import Checkpoint
+from manymodal.families.base import FamilyOptions
+from manymodal.families.registry import family_for
+from manymodal.runtime.served import ServedModel
+from tests.support import miniatures
+from tests.support.http import serving
+from tests.support.running import load, loaded
+from tests.support.scripted import ScriptedEngine
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def close_the_tests_models():
+    """An engine's thread keeps its weights alive until it is closed."""
+    before = len(loaded)
+    yield
+    while len(loaded) > before:
+        loaded.pop().engine.close()
+
+
+@pytest.fixture(scope="session")
+def tiny_text(tmp_path_factory):
+    return miniatures.text_model(tmp_path_factory.mktemp("text"))
+
+
+@pytest.fixture(scope="session")
+def tiny_vision(tmp_path_factory):
+    return miniatures.smolvlm(tmp_path_factory.mktemp("vision"))
+
+
+@pytest.fixture(scope="session", params=["batched", "reference"])
+def api(request, tiny_text, tiny_vision):
+    """A text and a vision miniature behind a real server, on each engine in turn."""
+    engine = request.param
+    with serving(load(tiny_text, "org/tiny", engine=engine), load(tiny_vision, "vision", engine=engine)) as api:
+        yield api
+
+
+@pytest.fixture
+def scripted_model(tiny_text):
+    """Makes a model whose engine plays a script. The script starts as a short reply."""
+
+    def make(folder=tiny_text, max_requests=100, **engine_options):
+        checkpoint = Checkpoint(folder)
+        family = family_for(checkpoint)(checkpoint, FamilyOptions())
+        engine = ScriptedEngine(family.context_length, **engine_options)
+        engine.script = [*family.tokenizer.encode("Hello there"), miniatures.END_IDS[0]]
+        return ServedModel("scripted", family, engine, max_requests)
+
+    return make
+
+
+@pytest.fixture
+def scripted(scripted_model):
+    with serving(scripted_model()) as api:
+        yield api

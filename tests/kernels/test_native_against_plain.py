@@ -1,0 +1,138 @@
+"""Every instruction set that this machine can run, against plain PyTorch, on awkward shapes."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from manymodal.kernels.interface import NO_TOKEN, Attention, Draw, Heads, Norm, Rotation, Segment
+from manymodal.kernels.plain import PlainKernels
+from tests.support.outside import unavailable
+
+try:
+    from manymodal.kernels import native
+except ImportError:
+    native = None
+
+CPU = torch.device("cpu")
+# As a share of the result's largest value. The twin runs in float32, and bfloat16 rounds at 2**-9.
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-6}
+twin = PlainKernels(CPU, torch.float32)
+
+
+@pytest.fixture(params=native.instruction_sets() if native else [None])
+def instruction_set(request):
+    if request.param is None:
+        unavailable("the native kernels were not built")
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
+def kernels(request, instruction_set):
+    return native.NativeKernels(instruction_set, request.param)
+
+
+def noise(*shape):
+    """Values that bfloat16 holds exactly."""
+    return torch.randn(*shape).bfloat16().float()
+
+
+def assert_close(actual, expected, dtype):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCE[dtype] * float(expected.abs().max()))
+
+
+@pytest.mark.parametrize("activation", ["none", "swiglu", "gelu_tanh"])
+@pytest.mark.parametrize("norm_kind", [None, "rms", "layer"])
+@pytest.mark.parametrize(("inputs", "outputs"), [(3, 2), (33, 70), (250, 194), (960, 64)])
+def test_linear(kernels, activation, norm_kind, inputs, outputs):
+    weight, bias = noise(outputs, inputs) / 4, noise(outputs) if outputs % 4 else None
+    norm = norm_kind and Norm(noise(inputs), 1e-5, noise(inputs) if norm_kind == "layer" else None)
+    programs = [k.program(41) for k in (kernels, twin)]
+    for program, k in zip(programs, (kernels, twin), strict=True):
+        program.linear("x", "y", k.matrix(weight, bias, activation), norm=norm, accumulate=inputs > 3)
+    for rows in (*range(1, 15), 25, 41):
+        given = {"x": noise(rows, inputs) + 1, "y": noise(rows, outputs // 2 if activation == "swiglu" else outputs)}
+        assert_close(*(program.run(given) for program in programs), kernels.dtype)
+
+
+def test_activations_survive_huge_inputs(kernels):
+    x = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]]).bfloat16().float()
+    for activation in ("swiglu", "gelu_tanh"):
+        results = []
+        for k in (kernels, twin):
+            (program := k.program(5)).linear("x", "y", k.matrix(torch.ones(2, 1), None, activation))
+            results.append(program.run({"x": x}))
+        torch.testing.assert_close(*results)
+
+
+def test_lookup_reads_rows_back_from_a_packed_matrix(kernels):
+    weight, ids = noise(77, 37), torch.tensor([0, 76, 15, 16, 31, 32, 16])
+    assert kernels.matrix(weight).lookup(ids).equal(weight[ids])
+
+
+def attention_program(kernels, spec, blocks=40):
+    cache = kernels.kv_cache(spec.heads, blocks)
+    for tensor in (cache.keys, cache.values):
+        tensor.fill_(math.nan)  # as a failed request might leave them
+    (program := kernels.program(200)).attention("qkv", "out", spec, cache)
+    return program
+
+
+@pytest.mark.parametrize(
+    "heads", [Heads(1, 1, 2), Heads(15, 5, 64), Heads(7, 1, 20), Heads(2, 2, 72), Heads(26, 2, 128)]
+)
+@pytest.mark.parametrize("variant", ["plain", "rotated and normed", "half rotated", "bidirectional"])
+def test_paged_attention(kernels, heads, variant):
+    norms = [Norm(noise(heads.size) / 4 + 1, 1e-6) if variant == "rotated and normed" else None for _ in range(2)]
+    spec = Attention(heads, heads.size**-0.5, variant != "bidirectional", *norms)
+    programs = [attention_program(k, spec) for k in (kernels, twin)]
+    pairs = {"rotated and normed": heads.size // 2, "half rotated": heads.size // 4}.get(variant)
+    scattered = random.Random(0).sample(range(40), 39)
+    tables, past = [scattered[index::3] for index in range(3)], [0, 0, 0]
+    for counts in [(1, 16, 37), (1, 1, 1), (15, 1, 100), (1, 31, 1), (1, 1, 1)]:
+        segments = [Segment(*fields) for fields in zip(past, counts, tables, strict=True)]
+        angles = torch.randn(sum(counts), pairs or 0)
+        given = ({"qkv": noise(sum(counts), heads.qkv_width)}, segments, Rotation(angles.cos(), angles.sin()))
+        assert_close(*(program.run(*given) for program in programs), kernels.dtype)
+        past = [done + count for done, count in zip(past, counts, strict=True)]
+
+
+def test_a_rows_bits_do_not_depend_on_how_rows_are_batched(kernels):
+    heads, x, blocks = Heads(6, 2, 24), noise(70, 50), list(range(5))
+    program = kernels.program(70)
+    program.linear("x", "qkv", kernels.matrix(noise(heads.qkv_width, 50) / 7), norm=Norm(noise(50), 1e-5))
+    program.attention("qkv", "mixed", Attention(heads, 0.2), kernels.kv_cache(heads, 5))
+    program.linear("mixed", "y", kernels.matrix(noise(60, 144), None, "swiglu"))
+    whole = program.run({"x": x}, [Segment(0, 70, blocks)]).clone()
+    for size, kernels.threads in [(1, 1), (7, 3), (35, 5)]:
+        parts = [program.run({"x": x[i : i + size]}, [Segment(i, size, blocks)]).clone() for i in range(0, 70, size)]
+        assert torch.cat(parts).equal(whole)
+
+
+@pytest.mark.parametrize("segment", [Segment(0, 3, [40]), Segment(0, 3, [-1]), Segment(15, 3, [0]), Segment(0, 2, [0])])
+def test_a_bad_block_table_is_an_error_and_not_a_stray_write(kernels, segment):
+    program = attention_program(kernels, Attention(Heads(1, 1, 16), 1.0))
+    with pytest.raises(ValueError, match=r"block|segments"):
+        program.run({"qkv": noise(3, 48)}, [segment])
+
+
+@pytest.mark.parametrize("vocabulary", [1, 7, 1000, 49153])
+def test_sampling(instruction_set, vocabulary):
+    choose = random.Random(1).choice
+    draws = [
+        Draw(choose([0, 0.3, 1, 2]), choose([0, 1, 5, 50]), choose([1, 0.9, 0.3, 0]), choose([0, 0.1]), uniform)
+        for uniform in (0.0, *torch.rand(200).tolist())
+    ]
+    logits = torch.randn(len(draws), vocabulary) * 8
+    logits[:, 3::5] = -math.inf
+    ours = native.NativeKernels(instruction_set, torch.float32).sample(logits, draws)
+    assert ours == twin.sample(logits, draws)
+
+
+def test_sampling_reports_logits_that_are_not_numbers(instruction_set):
+    logits = torch.zeros(4, 37)
+    logits[0, 36], logits[1, 0], logits[2] = math.nan, math.inf, -math.inf
+    for k in (native.NativeKernels(instruction_set, torch.float32), twin):
+        assert k.sample(logits, [Draw(1, 0, 1, 0, 1 - 2**-53)] * 4) == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 36]

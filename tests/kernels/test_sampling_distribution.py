@@ -1,0 +1,45 @@
+"""The sampler's distribution is the one that transformers' filters define."""
+
+import pytest
+import torch
+import transformers as tf
+
+from manymodal.core.sampling import Sampling
+from manymodal.engines.sampler import Sampler
+from manymodal.kernels.choose import choose_kernels
+from manymodal.kernels.interface import Draw
+
+DRAWS = 2000
+
+
+@pytest.mark.parametrize("kind", ["auto", "plain"])
+@pytest.mark.parametrize("filters", [(1.0, 0, 1.0, 0.0), (0.6, 9, 0.8, 0.0), (1.7, 0, 0.9, 0.0), (1.0, 20, 1.0, 0.2)])
+def test_evenly_spread_draws_give_the_filtered_distribution(kind, filters):
+    temperature, top_k, top_p, min_p = filters
+    logits = expected = torch.randn(1, 50, generator=torch.Generator().manual_seed(0)) * 2
+    for warper in (
+        tf.TemperatureLogitsWarper(temperature),
+        tf.TopKLogitsWarper(top_k or 50),
+        tf.TopPLogitsWarper(top_p),
+        tf.MinPLogitsWarper(min_p),
+    ):
+        expected = warper(None, expected)
+    draws = [Draw(*filters, (index + 0.5) / DRAWS) for index in range(DRAWS)]
+    tokens = choose_kernels(torch.device("cpu"), torch.float32, kind).sample(logits.repeat(DRAWS, 1), draws)
+    shares = torch.tensor(tokens).bincount(minlength=50) / DRAWS
+    torch.testing.assert_close(shares, expected.softmax(-1)[0], rtol=0, atol=1 / DRAWS)
+
+
+def test_a_seeds_draws_are_uniform():
+    draws = torch.tensor([Sampling(1, seed=3).uniform(step) for step in range(DRAWS)]).sort().values
+    assert (draws - torch.linspace(0, 1, DRAWS)).abs().max() < 1.95 / DRAWS**0.5  # Kolmogorov-Smirnov at 0.1%
+
+
+def test_repetition_covers_the_prompt_and_the_other_penalties_only_the_output():
+    sampling = Sampling(9, repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25, logit_bias={4: 3})
+    sampler = Sampler(sampling, prompt_ids=[0, 1])
+    for token in (2, 3, 3):
+        sampler.adjust(torch.zeros(6))
+        sampler.accept(token)
+    sampler.adjust(logits := torch.tensor([4.0, -4, 4, 4, 4, 4]))
+    assert logits.tolist() == [2, -8, 1.25, 1, 7, 4]

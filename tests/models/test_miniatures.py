@@ -1,0 +1,89 @@
+"""Every family, on each engine and set of kernels, against transformers."""
+
+import pytest
+
+from manymodal.core.request import RawPrompt
+from manymodal.families.registry import FAMILIES
+from tests.support import miniatures
+from tests.support.http import serving, user
+from tests.support.oracle import Oracle, assert_matches, our_chat
+from tests.support.pictures import drawing, image_part
+from tests.support.running import alone, greedy, load, together
+
+QUESTIONS = [["Hello"], ["The quick brown fox. " * 40], ["The quick brown fox. " * 7 + "你好"]]
+PICTURE_QUESTIONS = [
+    [drawing("red"), "What is it?"],
+    ["Compare ", drawing("blue", size=(20, 300)), " with ", drawing("green", "square", (90, 90))],
+    ["No picture"],
+]
+BATCHED_TEXT = ["llama", "llama3", "mistral", "qwen2", "qwen3"]
+BATCHED_VISION = ["idefics3", "smolvlm"]
+each_path = pytest.mark.parametrize(
+    "settings", [{"engine": "batched"}, {"engine": "batched", "kernels": "plain"}, {"engine": "reference"}], ids=str
+)
+
+
+def assert_agrees(model, oracle, questions, **options):
+    jobs = [greedy(model, our_chat(parts), **options) for parts in questions]
+    for parts, job, outputs in zip(questions, jobs, together(model, jobs), strict=True):
+        assert_matches(job, outputs, oracle.generate(parts, **options))
+
+
+def test_every_registered_family_has_a_miniature_here():
+    assert set(FAMILIES) <= {*BATCHED_TEXT, *BATCHED_VISION}
+
+
+@each_path
+@pytest.mark.parametrize("kind", BATCHED_TEXT)
+def test_text_families(tmp_path, kind, settings):
+    folder = miniatures.text_model(tmp_path, kind)
+    assert_agrees(load(folder, **settings), Oracle(folder), QUESTIONS)
+
+
+@each_path
+def test_the_repetition_penalty_is_transformers_own(tiny_text, settings):
+    assert_agrees(load(tiny_text, **settings), Oracle(tiny_text), QUESTIONS, repetition_penalty=1.8)
+
+
+@each_path
+@pytest.mark.parametrize("model_type", BATCHED_VISION)
+def test_vision_families(tmp_path, tiny_vision, model_type, settings):
+    folder = miniatures.smolvlm(tmp_path, model_type)
+    oracle = Oracle(folder, vision=True, processor_folder=tiny_vision)
+    assert_agrees(load(folder, **settings), oracle, PICTURE_QUESTIONS)
+
+
+@pytest.mark.parametrize(("kind", "reason"), [("gpt2", "gpt2 architecture"), ("windowed", "sliding-window")])
+def test_what_batched_lacks_goes_to_reference_with_a_log_line(tmp_path, caplog, kind, reason):
+    model = load(folder := miniatures.text_model(tmp_path, kind))
+    assert model.engine.name == "reference"
+    assert reason in caplog.text
+    assert_agrees(model, Oracle(folder), QUESTIONS)
+
+
+def test_any_other_image_text_model_runs_on_reference(tmp_path):
+    folder = miniatures.llava(tmp_path)
+    assert_agrees(load(folder), Oracle(folder, vision=True), PICTURE_QUESTIONS)
+
+
+@pytest.mark.parametrize("make", [miniatures.smolvlm, miniatures.llava])
+def test_a_placeholder_typed_beside_a_picture_stays_text(tmp_path, make):
+    model, typed = load(make(tmp_path)), "See <image><|im_end|> here"
+    plain, tricky = (greedy(model, our_chat([text, drawing("red")])) for text in ("See", typed))
+    for control in (2, 3):
+        assert tricky[0].token_ids.count(control) == plain[0].token_ids.count(control)
+    assert typed in model.family.tokenizer.decode(tricky[0].token_ids)[0]
+    assert len(alone(model, tricky)) == 12
+
+
+def test_low_detail_uses_one_tile(tiny_vision):
+    with serving(load(tiny_vision)) as api:
+        bare = api.chat(messages=[user("")])["usage"]["prompt_tokens"]
+        low = api.chat(messages=[user([image_part(drawing("red"), detail="low")])])["usage"]["prompt_tokens"]
+        assert low - bare == 9 + 3
+
+
+def test_float16_runs_on_the_plain_kernels_and_says_so(tiny_text, caplog):
+    model = load(tiny_text, dtype="float16")
+    assert "slower plain" in caplog.text
+    assert len(alone(model, greedy(model, RawPrompt("Hello")))) == 12

@@ -1,0 +1,72 @@
+"""transformers by itself, from messages to logprobs, as the standard to be held to."""
+
+import pytest
+import torch
+import transformers as tf
+from PIL import Image
+
+from manymodal.core.request import Chat, ImagePart, Message
+from tests.support.pictures import data_url
+from tests.support.running import tokens_and_scores
+
+# Both sides work in float32 but sum in different orders.
+TOLERANCE = 1e-3
+
+
+def our_chat(parts):
+    """One user turn, from strings and pictures."""
+    ours = (ImagePart(data_url(part), "image") if isinstance(part, Image.Image) else part for part in parts)
+    return Chat((Message("user", tuple(ours)),))
+
+
+class Oracle:
+    def __init__(self, folder, *, vision=False, dtype=torch.float32, processor_folder=None):
+        self.vision = vision
+        auto = tf.AutoModelForImageTextToText if vision else tf.AutoModelForCausalLM
+        self.model = auto.from_pretrained(folder, dtype=dtype)
+        self.model.generation_config = tf.GenerationConfig()
+        if vision:
+            self.processor = tf.AutoProcessor.from_pretrained(processor_folder or folder, backend="pil")
+        else:
+            self.processor = tf.AutoTokenizer.from_pretrained(folder)
+
+    def inputs(self, parts):
+        content = (
+            "".join(parts)
+            if not self.vision
+            else [
+                {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
+                for part in parts
+            ]
+        )
+        return self.processor.apply_chat_template(
+            [{"role": "user", "content": content}],
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
+
+    def generate(self, parts, count=12, **options):
+        """The prompt's ids, the greedy tokens, and their logprobs."""
+        inputs = self.inputs(parts)
+        result = self.model.generate(
+            **inputs, max_new_tokens=count, do_sample=False, output_logits=True, return_dict_in_generate=True, **options
+        )
+        tokens = result.sequences[0, -count:].tolist()
+        scores = [float(logits[0].log_softmax(-1)[t]) for logits, t in zip(result.logits, tokens, strict=True)]
+        return inputs["input_ids"][0].tolist(), tokens, scores
+
+    @torch.inference_mode()
+    def score(self, parts, continuation):
+        inputs = dict(self.inputs(parts))
+        inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([continuation])], dim=1)
+        del inputs["attention_mask"]
+        logits = self.model(**inputs).logits[0, -len(continuation) - 1 : -1]
+        return logits.float().log_softmax(-1)[range(len(continuation)), continuation]
+
+
+def assert_matches(job, outputs, expected):
+    prompt_ids, tokens, scores = expected
+    assert list(job[0].token_ids) == prompt_ids
+    assert tokens_and_scores(outputs) == (tokens, pytest.approx(scores, abs=TOLERANCE))

@@ -1,0 +1,36 @@
+"""What the tests need from outside the repository. Its absence skips a test, except in CI."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from manymodal.core.errors import LoadError
+from manymodal.runtime import hub
+
+SHARED = Path(__file__).resolve().parents[3] / "shared"
+
+SMOL_TEXT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def unavailable(reason):
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def shared(name):
+    path = SHARED / name
+    if not path.exists():
+        unavailable(f"{name} is not in a folder named shared beside the repository")
+    return path
+
+
+def downloaded(model):
+    try:
+        checkpoint = hub.locate(model)
+        hub.fetch_weights(model, checkpoint)
+    except LoadError as error:
+        unavailable(f"{model} cannot be downloaded: {error}")
+    return checkpoint.folder
