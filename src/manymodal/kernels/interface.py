@@ -12,7 +12,7 @@ BLOCK_TOKENS = 16
 NO_TOKEN = -1
 
 # With "swiglu" the first half of a matrix's rows is the gate, and the output is half as wide.
-Activation = Literal["none", "swiglu", "gelu_tanh"]
+Activation = Literal["none", "swiglu", "gelu", "gelu_tanh", "quick_gelu"]
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,15 @@ class Heads:
     query: int
     kv: int
     size: int
+    latent: bool = False  # the keys serve as the values too, so only they are cached
+
+    @property
+    def cached_width(self) -> int:
+        return (1 if self.latent else 2) * self.kv * self.size
 
     @property
     def qkv_width(self) -> int:
-        return (self.query + 2 * self.kv) * self.size
+        return self.query * self.size + self.cached_width
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,23 @@ class Attention:
     scale: float
     causal: bool = True
     query_norm: Norm | None = None
-    key_norm: Norm | None = None
+    key_norm: Norm | None = None  # if narrower than a head, it covers the last channels
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a row's router logits choose its experts. Shared experts follow the others, and every row runs them."""
+
+    experts: int
+    chosen: int
+    shared: int = 0
+    groups: int = 1  # a group is rated by its best expert, or with a bias by its best two
+    chosen_groups: int = 1
+    sigmoid: bool = False  # otherwise softmax
+    normalise: bool = False
+    gated_shared: bool = False  # the sigmoid of one more logit weighs the shared experts
+    scale: float = 1.0
+    bias: Tensor | None = None  # sways the choice, but not the weights
 
 
 @dataclass(frozen=True)
@@ -65,6 +86,7 @@ class Rotation(NamedTuple):
 
     cos: Tensor
     sin: Tensor
+    query_scale: Tensor | None = None  # [rows]
 
 
 class Draw(NamedTuple):
@@ -95,8 +117,21 @@ class Program(ABC):
         """Set `target` to matrix(norm(source)), or add that to it."""
 
     @abstractmethod
-    def attention(self, source: str, target: str, spec: Attention, cache: KVCache) -> None:
-        """Norm and rotate the fused q, k and v in `source`, cache k and v, and attend over each sequence."""
+    def add_normed(self, source: str, target: str, norm: Norm) -> None:
+        """Add norm(source) to `target`."""
+
+    @abstractmethod
+    def attention(self, source: str, target: str, spec: Attention, cache: KVCache, *, keys: str | None = None) -> None:
+        """Norm and rotate q and k, cache k and v, and attend over each sequence.
+
+        `source` holds q, k and v side by side, or q alone if a buffer is named for the others.
+        """
+
+    @abstractmethod
+    def experts(
+        self, hidden: str, logits: str, routing: Routing, up: Sequence[Matrix], down: Sequence[Matrix], norm: Norm
+    ) -> None:
+        """Add to `hidden` the weighted down(up(norm(hidden))) of each row's experts. No other expert is run."""
 
     @abstractmethod
     def run(
@@ -111,7 +146,8 @@ class Kernels(ABC):
     dtype: torch.dtype
 
     @abstractmethod
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Matrix: ...
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Matrix:
+        """`weight` is [outputs, inputs], or [groups, outputs, inputs] to map each run of columns by itself."""
 
     @abstractmethod
     def kv_cache(self, heads: Heads, blocks: int) -> KVCache:

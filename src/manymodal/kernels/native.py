@@ -1,6 +1,7 @@
 """The native CPU kernels: weight packing, and the checks that make passing raw addresses safe."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ from manymodal.kernels.interface import (
     Norm,
     Program,
     Rotation,
+    Routing,
     Segment,
 )
 from manymodal.kernels.memory import WeightArena, untouched
@@ -57,10 +59,13 @@ def _cache_shape(heads: Heads, blocks: int) -> tuple[int, ...]:
 class PackedMatrix(Matrix):
     def __init__(self, weight: Tensor, bias: Tensor | None, activation: Activation, arena: WeightArena) -> None:
         gated = activation == "swiglu"
+        assert weight.ndim == 2 or (bias is None and activation == "none")
         self.activation = activation
         self.dtype = weight.dtype
-        self.inputs = weight.shape[1]
-        self.outputs = weight.shape[0] // 2 if gated else weight.shape[0]
+        self.groups, rows, self.inputs = weight.shape if weight.ndim == 3 else (1, *weight.shape)
+        self.outputs = rows // 2 if gated else rows
+        if weight.ndim == 3:
+            weight = _pad(weight, 1, _PANEL).flatten(0, 1)
         # Moving 32-bit words keeps each pair of bfloat16 steps together.
         words = _pad(weight, 1, _SIDE).contiguous().view(torch.int32)
         squares = _into_panels(words, gated).unflatten(3, (-1, _SIDE * weight.itemsize // 4)).permute(0, 3, 1, 4, 2)
@@ -100,35 +105,49 @@ class NativeProgram(Program):
     def _norm(self, norm: Norm | None, width: int) -> tuple[int, int, float]:
         if norm is None:
             return 0, 0, 0.0
-        vectors = [x if x is None else _pad(x.float().view(width), 0, _SIDE) for x in (norm.weight, norm.bias)]
-        return self._address(vectors[0]), self._address(vectors[1]), norm.eps
+        return self._vector(norm.weight, width), self._vector(norm.bias, width), norm.eps
+
+    def _vector(self, values: Tensor | None, width: int) -> int:
+        return self._address(None if values is None else _pad(values.float().view(width), 0, _SIDE))
+
+    def _matrix(self, matrix: Matrix) -> tuple[object, ...]:
+        assert isinstance(matrix, PackedMatrix) and matrix.dtype == self._kernels.dtype
+        words, groups = matrix.words, matrix.groups
+        shape = (matrix.inputs, matrix.outputs, len(words) // groups, groups, words.nbytes // groups)
+        return self._address(words), self._address(matrix.bias), *shape, _native.Activation[matrix.activation]
 
     def linear(
         self, source: str, target: str, matrix: Matrix, *, norm: Norm | None = None, accumulate: bool = False
     ) -> None:
-        assert isinstance(matrix, PackedMatrix) and matrix.dtype == self._kernels.dtype
+        assert isinstance(matrix, PackedMatrix) and (norm is None or matrix.groups == 1)
         self._program.add_linear(
-            self._buffer(source, matrix.inputs),
-            self._buffer(target, matrix.outputs),
-            self._address(matrix.words),
-            self._address(matrix.bias),
-            matrix.inputs,
-            len(matrix.words),
+            self._buffer(source, matrix.groups * matrix.inputs),
+            self._buffer(target, matrix.groups * matrix.outputs),
+            self._matrix(matrix),
             self._norm(norm, matrix.inputs),
-            _native.Activation[matrix.activation],
             accumulate,
         )
         self._result = target
 
-    def attention(self, source: str, target: str, spec: Attention, cache: KVCache) -> None:
+    def add_normed(self, source: str, target: str, norm: Norm) -> None:
+        width = len(norm.weight)
+        self._program.add_normed(
+            self._buffer(source, width), self._buffer(target, width), width, self._norm(norm, width)
+        )
+        self._result = target
+
+    def attention(self, source: str, target: str, spec: Attention, cache: KVCache, *, keys: str | None = None) -> None:
         heads, blocks = spec.heads, cache.keys.shape[1]
         assert cache.keys.shape == _cache_shape(heads, blocks) and cache.keys.dtype == self._kernels.dtype
-        assert heads.query % heads.kv == 0
+        width, normed = heads.query * heads.size, len(spec.key_norm.weight) if spec.key_norm else heads.size
+        assert heads.query % heads.kv == 0 and normed <= heads.size
+        address, stride = self._buffer(source, width if keys else heads.qkv_width)
         self._program.add_attention(
-            self._buffer(source, heads.qkv_width),
-            self._buffer(target, heads.query * heads.size),
+            (address, stride),
+            self._buffer(keys, heads.cached_width) if keys else (address + width * torch.float32.itemsize, stride),
+            self._buffer(target, width),
             self._address(cache.keys),
-            self._address(cache.values),
+            self._address(None if heads.latent else cache.values),
             blocks,
             heads.query,
             heads.kv,
@@ -136,9 +155,31 @@ class NativeProgram(Program):
             spec.scale,
             spec.causal,
             self._norm(spec.query_norm, heads.size),
-            self._norm(spec.key_norm, heads.size),
+            self._norm(spec.key_norm, normed),
+            heads.size - normed,
         )
         self._result = target
+
+    def experts(
+        self, hidden: str, logits: str, routing: Routing, up: Sequence[Matrix], down: Sequence[Matrix], norm: Norm
+    ) -> None:
+        ups, downs = cast(Sequence[PackedMatrix], up), cast(Sequence[PackedMatrix], down)
+        ((width, inner),) = {(m.inputs, m.outputs) for m in ups} | {(m.outputs, m.inputs) for m in downs}
+        assert len(up) == len(down) == routing.experts + routing.shared and inner > 0
+        assert routing.chosen <= routing.experts and routing.experts % routing.groups == 0
+        assert all(matrix.bias is None for matrix in (*ups, *downs))
+        counts = (routing.experts, routing.chosen, routing.shared, routing.groups, routing.chosen_groups)
+        rules = (routing.sigmoid, routing.normalise, routing.gated_shared, routing.scale)
+        self._program.add_experts(
+            self._buffer(hidden, width),
+            self._buffer(logits, routing.experts + routing.gated_shared),
+            self._buffer(hidden, width),
+            [self._matrix(matrix) for matrix in up],
+            [self._matrix(matrix) for matrix in down],
+            self._norm(norm, width),
+            (*counts, *rules, self._vector(routing.bias, routing.experts)),
+        )
+        self._result = hidden
 
     def run(
         self, inputs: Mapping[str, Tensor], segments: Sequence[Segment] = (), rotation: Rotation | None = None
@@ -148,11 +189,14 @@ class NativeProgram(Program):
             raise ValueError(f"{rows} rows given to a program built for {self._max_rows}")
         for name, x in inputs.items():
             self._buffers[name][:rows] = x
-        angles = (0, 0, 0)
+        angles = (0, 0, 0, 0)
         if rotation is not None:
-            cos, sin = (x.float().contiguous() for x in rotation)
-            assert cos.shape == sin.shape and len(cos) == rows
-            angles = (cos.data_ptr(), sin.data_ptr(), cos.shape[1])
+            cos, sin, scale = rotation
+            assert all(
+                x is None or (x.dtype == torch.float32 and x.is_contiguous() and len(x) == rows) for x in rotation
+            )
+            assert cos.shape == sin.shape
+            angles = (cos.data_ptr(), sin.data_ptr(), cos.shape[1], 0 if scale is None else scale.data_ptr())
         self._program.run(rows, segments, *angles, self._kernels.threads)
         return self._buffers[self._result][:rows]
 
@@ -171,7 +215,8 @@ class NativeKernels(Kernels):
         return PackedMatrix(weight.to(self.dtype), bias, activation, self._arena)
 
     def kv_cache(self, heads: Heads, blocks: int) -> KVCache:
-        return KVCache(*(untouched(_cache_shape(heads, blocks), self.dtype) for _ in range(2)))
+        keys = untouched(_cache_shape(heads, blocks), self.dtype)
+        return KVCache(keys, keys if heads.latent else untouched(keys.shape, self.dtype))
 
     def program(self, max_rows: int) -> Program:
         return NativeProgram(self, max_rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,7 @@ from manymodal.kernels.interface import (
     Norm,
     Program,
     Rotation,
+    Routing,
     Segment,
 )
 
@@ -27,6 +29,8 @@ from manymodal.kernels.interface import (
 def apply_norm(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
+    if skipped := x.shape[-1] - len(norm.weight):
+        return torch.cat([x[..., :skipped], apply_norm(x[..., skipped:], norm)], dim=-1)
     if norm.bias is None:
         return F.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
     return F.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.eps)
@@ -58,11 +62,21 @@ class PlainMatrix(Matrix):
         return self.weight[ids].float()
 
     def apply(self, x: Tensor) -> Tensor:
-        y = F.linear(x.to(self.weight.dtype), self.weight, self.bias).float()
-        if self.activation == "swiglu":
-            gate, up = y.chunk(2, dim=-1)
-            return F.silu(gate) * up
-        return F.gelu(y, approximate="tanh") if self.activation == "gelu_tanh" else y
+        x = x.to(self.weight.dtype)
+        if self.weight.ndim == 3:
+            return torch.einsum("rgi,goi->rgo", x.unflatten(1, (len(self.weight), -1)), self.weight).flatten(1).float()
+        y = F.linear(x, self.weight, self.bias).float()
+        match self.activation:
+            case "swiglu":
+                gate, up = y.chunk(2, dim=-1)
+                return F.silu(gate) * up
+            case "gelu":
+                return F.gelu(y)
+            case "gelu_tanh":
+                return F.gelu(y, approximate="tanh")
+            case "quick_gelu":
+                return y * (1.702 * y).sigmoid()
+        return y
 
 
 @dataclass
@@ -75,14 +89,17 @@ class _Batch:
 
 def _attend(qkv: Tensor, spec: Attention, cache: KVCache, batch: _Batch) -> Tensor:
     heads, dtype = spec.heads, cache.keys.dtype
-    queries, keys, values = qkv.unflatten(1, (-1, heads.size)).split([heads.query, heads.kv, heads.kv], dim=1)
-    queries = _rotate(apply_norm(queries, spec.query_norm), batch.rotation).to(dtype)
-    keys = _rotate(apply_norm(keys, spec.key_norm), batch.rotation)
+    queries, keys, values = qkv.unflatten(1, (-1, heads.size)).tensor_split([heads.query, heads.query + heads.kv], 1)
+    queries = _rotate(apply_norm(queries, spec.query_norm), batch.rotation)
+    if batch.rotation and batch.rotation.query_scale is not None:
+        queries = queries * batch.rotation.query_scale[:, None, None]
     fresh = torch.cat([slots[segment.past :] for segment, slots in zip(batch.segments, batch.slots, strict=True)])
-    cache.keys[fresh], cache.values[fresh] = keys.to(dtype), values.to(dtype)
+    cache.keys[fresh] = _rotate(apply_norm(keys, spec.key_norm), batch.rotation).to(dtype)
+    if not heads.latent:
+        cache.values[fresh] = values.to(dtype)
 
-    mixed = []
-    for query, slots in zip(queries.split([segment.rows for segment in batch.segments]), batch.slots, strict=True):
+    mixed, lengths = [], [segment.rows for segment in batch.segments]
+    for query, slots in zip(queries.to(dtype).split(lengths), batch.slots, strict=True):
         mask = None
         if spec.causal and len(query) > 1:
             mask = torch.ones(len(query), len(slots), dtype=torch.bool, device=qkv.device).tril(len(slots) - len(query))
@@ -90,6 +107,24 @@ def _attend(qkv: Tensor, spec: Attention, cache: KVCache, batch: _Batch) -> Tens
         out = F.scaled_dot_product_attention(q, k, v, mask, scale=spec.scale, enable_gqa=True)
         mixed.append(out[0].transpose(0, 1).flatten(1))
     return torch.cat(mixed).float()
+
+
+def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Each row's experts and their weights, the shared ones last."""
+    routed = logits[:, : routing.experts]
+    scores = routed.sigmoid() if routing.sigmoid else routed.softmax(-1)
+    merits = scores if routing.bias is None else scores + routing.bias.to(scores)
+    if routing.groups > 1:
+        grouped = merits.unflatten(1, (routing.groups, -1))
+        ratings = grouped.topk(1 if routing.bias is None else 2).values.sum(-1)
+        losers = torch.ones_like(ratings, dtype=torch.bool).scatter(1, ratings.topk(routing.chosen_groups).indices, 0)
+        merits = grouped.masked_fill(losers[..., None], -torch.inf).flatten(1)
+    experts = merits.topk(routing.chosen).indices
+    weights = scores.gather(1, experts)
+    weights = weights * routing.scale / (weights.sum(-1, keepdim=True) + 1e-20 if routing.normalise else 1)
+    shared = torch.arange(routing.shared, device=logits.device).expand(len(logits), -1) + routing.experts
+    gate = logits[:, routing.experts :].sigmoid() if routing.gated_shared else logits.new_ones(1, 1)
+    return torch.cat([experts, shared], dim=1), torch.cat([weights, gate.expand_as(shared)], dim=1)
 
 
 class PlainProgram(Program):
@@ -109,10 +144,37 @@ class PlainProgram(Program):
 
         self._ops.append((target, op))
 
-    def attention(self, source: str, target: str, spec: Attention, cache: KVCache) -> None:
+    def add_normed(self, source: str, target: str, norm: Norm) -> None:
+        placed = place_norm(norm, self._device)
+        self._ops.append((target, lambda batch: batch.buffers[target] + apply_norm(batch.buffers[source], placed)))
+
+    def attention(self, source: str, target: str, spec: Attention, cache: KVCache, *, keys: str | None = None) -> None:
         query_norm, key_norm = place_norm(spec.query_norm, self._device), place_norm(spec.key_norm, self._device)
         spec = replace(spec, query_norm=query_norm, key_norm=key_norm)
-        self._ops.append((target, lambda batch: _attend(batch.buffers[source], spec, cache, batch)))
+
+        def op(batch: _Batch) -> Tensor:
+            qkv = batch.buffers[source]
+            return _attend(torch.cat([qkv, batch.buffers[keys]], dim=1) if keys else qkv, spec, cache, batch)
+
+        self._ops.append((target, op))
+
+    def experts(
+        self, hidden: str, logits: str, routing: Routing, up: Sequence[Matrix], down: Sequence[Matrix], norm: Norm
+    ) -> None:
+        placed = place_norm(norm, self._device)
+        layers = cast(list[tuple[PlainMatrix, PlainMatrix]], list(zip(up, down, strict=True)))
+
+        def op(batch: _Batch) -> Tensor:
+            x, total = apply_norm(batch.buffers[hidden], placed), batch.buffers[hidden].clone()
+            experts, weights = _route(batch.buffers[logits], routing)
+            places = experts.flatten().argsort().split(experts.flatten().bincount(minlength=len(layers)).tolist())
+            for (first, second), place in zip(layers, places, strict=True):
+                if len(place):
+                    rows = place // experts.shape[1]
+                    total.index_add_(0, rows, second.apply(first.apply(x[rows])) * weights.flatten()[place, None])
+            return total
+
+        self._ops.append((hidden, op))
 
     def run(
         self, inputs: Mapping[str, Tensor], segments: Sequence[Segment] = (), rotation: Rotation | None = None
@@ -155,11 +217,13 @@ class PlainKernels(Kernels):
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Matrix:
         bias = None if bias is None else bias.to(self.device, self.dtype)
-        return PlainMatrix(weight.to(self.device, self.dtype), bias, activation)
+        # A copy, because `weight` may be a window on a file that can change under us.
+        return PlainMatrix(weight.to(self.device, self.dtype, copy=True), bias, activation)
 
     def kv_cache(self, heads: Heads, blocks: int) -> KVCache:
         shape = (blocks * BLOCK_TOKENS, heads.kv, heads.size)
-        return KVCache(*(torch.empty(shape, device=self.device, dtype=self.dtype) for _ in range(2)))
+        keys = torch.empty(shape, device=self.device, dtype=self.dtype)
+        return KVCache(keys, keys if heads.latent else torch.empty_like(keys))
 
     def program(self, max_rows: int) -> Program:
         return PlainProgram(self.device)

@@ -9,7 +9,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NOSTRIP module.cpp program.cpp dispatch.cpp)
+nanobind_add_module(_native NOMINSIZE NOSTRIP module.cpp program.cpp experts.cpp dispatch.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # GNU OpenMP resolves to the copy that torch has loaded, so both use the same threads. Another

@@ -20,14 +20,13 @@ struct Pages {
   Stored* operator[](int page) const { return base + blocks[page] * size; }
 };
 
-inline void norm_and_rotate(float* head, int width, const Norm& norm, const Rotation& rotation, int row) {
-  if (norm.weight) {
-    const NormedRow normed(head, width, norm);
-    for (int i = 0; i < width; i += kLanes) {
-      const Vec x = normed.at(i);
-      memcpy(head + i, &x, smaller(kLanes, width - i) * sizeof(float));
-    }
-  }
+inline void norm_in_place(float* x, int width, const Norm& norm) {
+  if (!norm.weight) return;
+  const NormedRow normed(x, width, norm);
+  for (int i = 0; i < width; i += kLanes) store_some(x + i, width - i, normed.at(i));
+}
+
+inline void rotate(float* head, const Rotation& rotation, int row) {
   const int pairs = rotation.pairs;
   const float *cos = rotation.cos + (size_t)row * pairs, *sin = rotation.sin + (size_t)row * pairs;
   for (int i = 0; i < pairs; i++) {
@@ -37,37 +36,46 @@ inline void norm_and_rotate(float* head, int width, const Norm& norm, const Rota
   }
 }
 
+// A token is a column of the key squares, since scores sum over channels, and a step of the value squares.
+template <bool IsKey, class Stored>
+ALWAYS_INLINE void write_slot(Stored* page, int slot, const float* channels, int width) {
+  for (int start = 0; start < width; start += kSide, page += kSquare) {
+    Stored rounded[kSide];
+    for (int i = 0; i < kSide; i += kLanes) {
+      const Vec x = channels ? load_some(channels + start + i, width - start - i, 0) : Vec{};
+      for (int lane = 0; lane < kLanes; lane++) store_one(rounded + i + lane, x[lane]);
+    }
+    UNROLL for (int i = 0; i < kSide; i++)
+      page[IsKey ? index_in_square<Stored>(i, slot) : index_in_square<Stored>(slot, i)] = rounded[i];
+  }
+}
+
 // Norms and rotates one token's queries and keys in place, and caches its keys and values.
 template <class Stored>
 void store_token(const Attention& op, const Segment& segment, const Rotation& rotation, int token) {
-  const int row = segment.first_row + token, width = op.head_dim, padded = ceil_div(width, kSide) * kSide;
-  float* qkv = op.qkv.data + row * op.qkv.stride;
-  for (int head = 0; head < op.heads + op.kv_heads; head++)
-    norm_and_rotate(qkv + head * width, width, head < op.heads ? op.query_norm : op.key_norm, rotation, row);
+  const int row = segment.first_row + token, width = op.head_dim;
+  for (int head = 0; head < op.heads; head++) {
+    float* query = op.queries.data + row * op.queries.stride + head * width;
+    norm_in_place(query, width, op.query_norm);
+    rotate(query, rotation, row);
+    if (rotation.query_scale)
+      for (int i = 0; i < width; i++) query[i] *= rotation.query_scale[row];
+  }
 
   const int position = segment.past + token, page = position / kSide, slot = position % kSide;
   // Empty slots get weight 0, but a NaN left by the block's last owner would survive that.
   const bool clear_rest = token == segment.rows - 1 && position - slot >= segment.past;
   for (int head = 0; head < op.kv_heads; head++) {
-    const float *key = qkv + (op.heads + head) * width, *value = key + op.kv_heads * width;
+    float* key = op.new_keys.data + row * op.new_keys.stride + head * width;
+    norm_in_place(key + op.key_norm_start, width - op.key_norm_start, op.key_norm);
+    rotate(key, rotation, row);
     Stored* keys = Pages<Stored>(op.keys, op, segment, head)[page];
-    Stored* values = Pages<Stored>(op.values, op, segment, head)[page];
-    for (int start = 0; start < padded; start += kSide, keys += kSquare, values += kSquare) {
-      Stored key_part[kSide], value_part[kSide];
-      for (int i = 0; i < kSide; i += kLanes) {
-        const int left = width - start - i;
-        const Vec k = load_some(key + start + i, left, 0), v = load_some(value + start + i, left, 0);
-        for (int lane = 0; lane < kLanes; lane++) {
-          store_one(key_part + i + lane, k[lane]);
-          store_one(value_part + i + lane, v[lane]);
-        }
-      }
-      UNROLL for (int i = 0; i < kSide; i++) {
-        keys[index_in_square<Stored>(i, slot)] = key_part[i];
-        values[index_in_square<Stored>(slot, i)] = value_part[i];
-      }
-      for (int empty = slot + 1; clear_rest && empty < kSide; empty++)
-        for (int i = 0; i < kSide; i++) values[index_in_square<Stored>(empty, i)] = 0;
+    Stored* values = op.values ? Pages<Stored>(op.values, op, segment, head)[page] : nullptr;
+    write_slot<true>(keys, slot, key, width);
+    if (values) write_slot<false>(values, slot, key + op.kv_heads * width, width);
+    for (int empty = slot + 1; clear_rest && empty < kSide; empty++) {
+      if (values) write_slot<false>(values, empty, nullptr, width);
+      else write_slot<true>(keys, empty, nullptr, width);
     }
   }
 }
@@ -103,13 +111,13 @@ void attend_tile(const Attention& op, const Segment& segment, int kv_head, int t
     return rows.data + (segment.first_row + token) * rows.stride + head * op.head_dim;
   };
   const int pages = ceil_div(visible(height - 1), kSide), stride = height * kSide;
-  const Pages<Stored> keys(op.keys, op, segment, kv_head), values(op.values, op, segment, kv_head);
+  const Pages<Stored> keys(op.keys, op, segment, kv_head), values(op.values ? op.values : op.keys, op, segment, kv_head);
 
   auto* queries = (Left<Stored>*)scratch;
   float* scores = scratch + chunks * stride;
   auto* weights = (Left<Stored>*)(scores + (pages + 1) * stride);
   for (int row = 0; row < height; row++) {
-    const float* query = head_in(op.qkv, row);
+    const float* query = head_in(op.queries, row);
     for (int i = 0; i < chunks * kSide; i += kLanes)
       store(queries + i / kSide * stride + row * kSide + i % kSide, load_some(query + i, op.head_dim - i, 0));
   }
@@ -140,15 +148,18 @@ void attend_tile(const Attention& op, const Segment& segment, int kv_head, int t
       return values[page] + smaller(chunk + half, chunks - 1) * kSquare;
     };
     alignas(64) float mixed[kTileRows * kPanel];
-    multiply_tile<Stored>(height, weights, pages, value_square, mixed);
+    alignas(64) Stored turned[2][kSquare];
+    const auto turned_key_square = [&](int page, int half) {
+      transpose(value_square(page, half), turned[half]);
+      return turned[half];
+    };
+    if (op.values) multiply_tile<Stored>(height, weights, pages, value_square, mixed);
+    else multiply_tile<Stored>(height, weights, pages, turned_key_square, mixed);
     const int width = smaller(kPanel, op.head_dim - chunk * kSide);
     for (int row = 0; row < height; row++) {
       float* target = head_in(op.target, row) + chunk * kSide;
-      for (int i = 0; i < width; i += kLanes) {
-        const Vec y = load(mixed + i / kSide * stride + row * kSide + i % kSide) / totals[row];
-        if (width - i >= kLanes) store(target + i, y);
-        else memcpy(target + i, &y, (width - i) * sizeof(float));
-      }
+      for (int i = 0; i < width; i += kLanes)
+        store_some(target + i, width - i, load(mixed + i / kSide * stride + row * kSide + i % kSide) / totals[row]);
     }
   }
 }

@@ -9,8 +9,8 @@
 namespace manymodal {
 namespace {
 template <class Stored>
-constexpr Tasks kTasks = {kTileRows, pack_tile<Stored>, multiply_panel<Stored>, store_token<Stored>,
-                          attend_tile<Stored>};
+constexpr Tasks kTasks = {kTileRows, pack_tile<Stored>, multiply_panel<Stored>,
+                          add_normed_row, store_token<Stored>, attend_tile<Stored>};
 }
 
 const InstructionSet TABLE(ISA) = {kTasks<float>, kTasks<Bf16>, sample_row};

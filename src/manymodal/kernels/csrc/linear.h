@@ -15,18 +15,27 @@ void pack_tile(const Linear& op, int rows, int tile, void* packed) {
   const int depth = ceil_div(op.inputs, kSide) * kSide;
   Left<Stored>* left = (Left<Stored>*)packed + (size_t)first * depth;
   for (int row = 0; row < height; row++) {
-    const NormedRow source(op.source.data + (first + row) * op.source.stride, op.inputs, op.norm);
+    const int source_row = op.source_rows ? op.source_rows[first + row] : first + row;
+    const NormedRow source(op.source.data + source_row * op.source.stride, op.inputs, op.norm);
     for (int i = 0; i < depth; i += kLanes) store(left + (i / kSide * height + row) * kSide + i % kSide, source.at(i));
   }
 }
 
 ALWAYS_INLINE Vec gelu_tanh(Vec x) { return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); }
 
+// Abramowitz and Stegun's formula 7.1.26 gives erfc to 1.5e-7.
+ALWAYS_INLINE Vec gelu(Vec x) {
+  const Vec z = larger(x, -x) * 0.70710678f, t = 1.0f / (1.0f + 0.3275911f * z);
+  const Vec series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  const Vec tail = 0.5f * series * exp_of(-z * z);
+  return x * (x < Vec{} ? tail : 1.0f - tail);
+}
+
 ALWAYS_INLINE void finish_tile(const Linear& op, const float* sums, int first, int height, int panel) {
   const bool gated = op.activation == Activation::swiglu;
-  const int width = gated ? kSide : kPanel;
+  const int start = panel * (gated ? kSide : kPanel), width = smaller(gated ? kSide : kPanel, op.outputs - start);
   for (int row = 0; row < height; row++) {
-    float* target = op.target.data + (first + row) * op.target.stride + panel * width;
+    float* target = op.target.data + (first + row) * op.target.stride + start;
     const auto biased = [&](int column) {
       const Vec sum = load(sums + (column / kSide * height + row) * kSide + column % kSide);
       return op.bias ? sum + load(op.bias + panel * kPanel + column) : sum;
@@ -34,8 +43,11 @@ ALWAYS_INLINE void finish_tile(const Linear& op, const float* sums, int first, i
     for (int column = 0; column < width; column += kLanes) {
       Vec y = biased(column);
       if (gated) y = y * sigmoid(y) * biased(column + kSide);
-      if (op.activation == Activation::gelu_tanh) y = gelu_tanh(y);
-      store(target + column, op.accumulate ? y + load(target + column) : y);
+      else if (op.activation == Activation::gelu) y = gelu(y);
+      else if (op.activation == Activation::gelu_tanh) y = gelu_tanh(y);
+      else if (op.activation == Activation::quick_gelu) y = y * sigmoid(1.702f * y);
+      if (op.accumulate) y += load_some(target + column, width - column, 0);
+      store_some(target + column, width - column, y);
     }
   }
 }

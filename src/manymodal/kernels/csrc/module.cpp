@@ -12,12 +12,32 @@ using namespace manymodal;
 
 using RowsSpec = std::tuple<uintptr_t, size_t>;
 using NormSpec = std::tuple<uintptr_t, uintptr_t, float>;
+// Weight, bias, inputs, outputs, panels, groups, bytes a group, activation.
+using MatrixSpec = std::tuple<uintptr_t, uintptr_t, int, int, int, int, size_t, Activation>;
+using RoutingSpec = std::tuple<int, int, int, int, int, bool, bool, bool, float, uintptr_t>;
 using DrawSpec = std::tuple<float, int, float, float, double>;
 
 static Rows rows_of(const RowsSpec& spec) { return {(float*)std::get<0>(spec), std::get<1>(spec)}; }
 
 static Norm norm_of(const NormSpec& spec) {
   return {(const float*)std::get<0>(spec), (const float*)std::get<1>(spec), std::get<2>(spec)};
+}
+
+static Linear linear_of(const MatrixSpec& matrix, const NormSpec& norm = {}) {
+  const auto& [weight, bias, inputs, outputs, panels, groups, group_bytes, activation] = matrix;
+  return {{},     {},          (const void*)weight, (const float*)bias, inputs, outputs, panels,
+          groups, group_bytes, norm_of(norm),       activation,         false,  nullptr};
+}
+
+static std::vector<const void*> weights_of(const std::vector<MatrixSpec>& matrices) {
+  std::vector<const void*> weights;
+  for (const MatrixSpec& matrix : matrices) weights.push_back((const void*)std::get<0>(matrix));
+  return weights;
+}
+
+static Routing routing_of(const RoutingSpec& spec) {
+  const auto& [experts, chosen, shared, groups, chosen_groups, sigmoid, normalise, gated_shared, scale, bias] = spec;
+  return {experts, chosen, shared, groups, chosen_groups, sigmoid, normalise, gated_shared, scale, (const float*)bias};
 }
 
 NB_MODULE(_native, m) {
@@ -27,7 +47,9 @@ NB_MODULE(_native, m) {
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("swiglu", Activation::swiglu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("quick_gelu", Activation::quick_gelu);
 
   nb::class_<Program>(m, "Program")
       .def("__init__",
@@ -35,21 +57,33 @@ NB_MODULE(_native, m) {
              new (self) Program(bfloat16 ? instruction_set(isa).bfloat16 : instruction_set(isa).float32);
            })
       .def("add_linear",
-           [](Program& self, RowsSpec source, RowsSpec target, uintptr_t weight, uintptr_t bias, int inputs,
-              int panels, NormSpec norm, Activation activation, bool accumulate) {
-             self.add(Linear{rows_of(source), rows_of(target), (const void*)weight, (const float*)bias, inputs, panels,
-                             norm_of(norm), activation, accumulate});
+           [](Program& self, RowsSpec source, RowsSpec target, MatrixSpec matrix, NormSpec norm, bool accumulate) {
+             Linear op = linear_of(matrix, norm);
+             op.source = rows_of(source), op.target = rows_of(target), op.accumulate = accumulate;
+             self.add(op);
+           })
+      .def("add_normed",
+           [](Program& self, RowsSpec source, RowsSpec target, int width, NormSpec norm) {
+             self.add(AddNormed{rows_of(source), rows_of(target), width, norm_of(norm)});
            })
       .def("add_attention",
-           [](Program& self, RowsSpec qkv, RowsSpec target, uintptr_t keys, uintptr_t values, int blocks, int heads,
-              int kv_heads, int head_dim, float scale, bool causal, NormSpec query_norm, NormSpec key_norm) {
-             self.add(Attention{rows_of(qkv), rows_of(target), (void*)keys, (void*)values, blocks, heads, kv_heads,
-                                head_dim, scale, causal, norm_of(query_norm), norm_of(key_norm)});
+           [](Program& self, RowsSpec queries, RowsSpec new_keys, RowsSpec target, uintptr_t keys, uintptr_t values,
+              int blocks, int heads, int kv_heads, int head_dim, float scale, bool causal, NormSpec query_norm,
+              NormSpec key_norm, int key_norm_start) {
+             self.add(Attention{rows_of(queries), rows_of(new_keys), rows_of(target), (void*)keys, (void*)values,
+                                blocks, heads, kv_heads, head_dim, scale, causal, norm_of(query_norm),
+                                norm_of(key_norm), key_norm_start});
+           })
+      .def("add_experts",
+           [](Program& self, RowsSpec source, RowsSpec logits, RowsSpec target, const std::vector<MatrixSpec>& up,
+              const std::vector<MatrixSpec>& down, NormSpec norm, RoutingSpec routing) {
+             self.add(Experts{rows_of(source), rows_of(logits), rows_of(target), linear_of(up.at(0), norm),
+                              linear_of(down.at(0)), weights_of(up), weights_of(down), routing_of(routing)});
            })
       .def("run", [](Program& self, int rows, const std::vector<SegmentSpec>& segments, uintptr_t cos, uintptr_t sin,
-                     int pairs, int threads) {
+                     int pairs, uintptr_t query_scale, int threads) {
         const nb::gil_scoped_release released;
-        self.run(rows, segments, {(const float*)cos, (const float*)sin, pairs}, threads);
+        self.run(rows, segments, {(const float*)cos, (const float*)sin, pairs, (const float*)query_scale}, threads);
       });
 
   m.def("sample", [](const std::string& isa, RowsSpec logits, int vocabulary, const std::vector<DrawSpec>& specs,

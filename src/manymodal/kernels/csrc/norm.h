@@ -36,5 +36,12 @@ class NormedRow {
   float mean_ = 0, scale_ = 1;
 };
 
+inline void add_normed_row(const AddNormed& op, int row) {
+  const NormedRow source(op.source.data + row * op.source.stride, op.width, op.norm);
+  float* target = op.target.data + row * op.target.stride;
+  for (int i = 0; i < op.width; i += kLanes)
+    store_some(target + i, op.width - i, load_some(target + i, op.width - i, 0) + source.at(i));
+}
+
 }  // namespace
 }  // namespace manymodal

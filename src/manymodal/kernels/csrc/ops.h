@@ -13,7 +13,7 @@ constexpr int kSquare = kSide * kSide;
 // A weight matrix is [panel][step / 16][2] squares. A gated panel holds 16 gate and 16 up columns.
 constexpr int kPanel = 2 * kSide;
 
-enum class Activation { none, swiglu, gelu_tanh };
+enum class Activation { none, swiglu, gelu, gelu_tanh, quick_gelu };
 
 struct Norm {
   const float* weight;  // null for no norm; padded to a multiple of 16, like the bias
@@ -21,7 +21,7 @@ struct Norm {
   float eps;
 };
 
-// Activations are float32, in rows padded to a multiple of kPanel.
+// Activations are float32.
 struct Rows {
   float* data;
   size_t stride;
@@ -31,19 +31,30 @@ struct Linear {
   Rows source, target;
   const void* weight;
   const float* bias;
-  int inputs, panels;
+  int inputs, outputs, panels;  // of one group
+  int groups;                   // each maps its own run of columns, with its own weights
+  size_t group_bytes;
   Norm norm;
   Activation activation;
   bool accumulate;
+  const int* source_rows;  // null to read the rows in order
+};
+
+struct AddNormed {
+  Rows source, target;
+  int width;
+  Norm norm;
 };
 
 struct Attention {
-  Rows qkv, target;
-  void *keys, *values;  // [kv head][block][head_dim / 16] squares; a block holds 16 tokens
+  Rows queries, new_keys, target;  // a row's new values follow its new keys
+  // [kv head][block][head_dim / 16] squares; a block holds 16 tokens. With no values, the keys serve as both.
+  void *keys, *values;
   int blocks, heads, kv_heads, head_dim;
   float scale;
   bool causal;
   Norm query_norm, key_norm;
+  int key_norm_start;  // the first channel that the key norm covers
 };
 
 // Consecutive rows that belong to one sequence, which has `past` tokens in the cache already.
@@ -55,6 +66,7 @@ struct Segment {
 struct Rotation {
   const float *cos, *sin;  // [row][pairs]
   int pairs;
+  const float* query_scale;  // by row, or null
 };
 
 struct Draw {
@@ -69,6 +81,7 @@ struct Tasks {
   int tile_rows;
   void (*pack_tile)(const Linear&, int rows, int tile, void* packed);
   void (*multiply_panel)(const Linear&, int rows, int panel, const void* packed);
+  void (*add_normed_row)(const AddNormed&, int row);
   void (*store_token)(const Attention&, const Segment&, const Rotation&, int token);
   void (*attend_tile)(const Attention&, const Segment&, int kv_head, int tile, float* scratch);
 };

@@ -8,47 +8,87 @@
 namespace manymodal {
 
 static int ceil_div(int n, int d) { return (n + d - 1) / d; }
+static size_t padded(int width) { return (size_t)ceil_div(width, kSide) * kSide; }
 
 static void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }
 
-// Everything that can fail happens here, before the threads start.
-void Program::prepare(int rows, const std::vector<SegmentSpec>& specs, const Rotation& rotation, int threads) {
+// Everything that can fail happens before the threads start.
+void Program::run(int rows, const std::vector<SegmentSpec>& specs, const Rotation& rotation, int threads) {
   rows_ = rows;
   rotation_ = rotation;
+  read_segments(specs);
+  thread_scratch_.resize(threads);
+  size_t phases = 0;
+  for (const Op& op : ops_) phases += std::visit([&](const auto& typed) { return prepare(typed); }, op);
+  run_team(threads, phases, [&](Worker& worker) {
+    for (const Op& op : ops_) std::visit([&](const auto& typed) { execute(typed, worker); }, op);
+  });
+}
+
+void Program::read_segments(const std::vector<SegmentSpec>& specs) {
   segments_.clear();
   segment_of_row_.clear();
-  int most_pages = 0, highest_block = 0;
+  most_pages_ = highest_block_ = 0;
   for (const auto& [past, count, blocks] : specs) {
     const int pages = ceil_div(past + count, kSide);
     require(past >= 0 && count > 0 && (size_t)pages <= blocks.size(), "a block table is too short for its tokens");
     for (int block : blocks) {
       require(block >= 0, "a block lies outside the cache");
-      highest_block = std::max(highest_block, block);
+      highest_block_ = std::max(highest_block_, block);
     }
-    most_pages = std::max(most_pages, pages);
+    most_pages_ = std::max(most_pages_, pages);
     segments_.push_back({(int)segment_of_row_.size(), count, past, blocks.data()});
     segment_of_row_.insert(segment_of_row_.end(), count, (int)segments_.size() - 1);
   }
-  thread_scratch_.resize(threads);
-  for (const auto& op : ops_) {
-    if (const Linear* linear = std::get_if<Linear>(&op)) {
-      packed_.reserve((size_t)rows * ceil_div(linear->inputs, kSide) * kSide);
-      continue;
-    }
-    const Attention& attention = std::get<Attention>(op);
-    require(segment_of_row_.size() == (size_t)rows, "the segments do not add up to the rows");
-    require(highest_block < attention.blocks, "a block lies outside the cache");
-    require(2 * rotation.pairs <= attention.head_dim, "the rotation is wider than a head");
-    const size_t chunks = ceil_div(attention.head_dim, kSide) + 2 * most_pages + 1;  // queries, scores, weights
-    for (Scratch& scratch : thread_scratch_) scratch.reserve(chunks * tasks_.tile_rows * kSide);
-  }
+}
+
+// Runs `count` products of one shape side by side. part(i) describes each.
+template <class Part>
+void Program::multiply(Worker& worker, int count, int panels, Part part) {
+  const int tiles = ceil_div(rows_, tasks_.tile_rows);
+  const auto packed = [&](const Product& p) { return packed_.data() + p.first_packed_row * padded(p.op.inputs); };
+  worker.share(count * tiles, [&](int task) {
+    const Product p = part(task / tiles);
+    // Rows of NaNs can send one expert more rows than the batch has.
+    for (int tile = task % tiles; tile * tasks_.tile_rows < p.rows; tile += tiles)
+      tasks_.pack_tile(p.op, p.rows, tile, packed(p));
+  });
+  worker.share(count * panels, [&](int task) {
+    const Product p = part(task / panels);
+    tasks_.multiply_panel(p.op, p.rows, task % panels, packed(p));
+  });
+}
+
+int Program::prepare(const Linear& op) {
+  packed_.reserve(op.groups * rows_ * padded(op.inputs));
+  return 2;
 }
 
 void Program::execute(const Linear& op, Worker& worker) {
-  worker.share(ceil_div(rows_, tasks_.tile_rows), [&](int tile) { tasks_.pack_tile(op, rows_, tile, packed_.data()); });
-  worker.share(op.panels, [&](int panel) { tasks_.multiply_panel(op, rows_, panel, packed_.data()); });
+  multiply(worker, op.groups, op.panels, [&](int group) {
+    Linear part = op;
+    part.source.data += group * op.inputs;
+    part.target.data += group * op.outputs;
+    part.weight = (const char*)op.weight + group * op.group_bytes;
+    return Product{part, rows_, group * rows_};
+  });
+}
+
+int Program::prepare(const AddNormed&) { return 1; }
+
+void Program::execute(const AddNormed& op, Worker& worker) {
+  worker.share(rows_, [&](int row) { tasks_.add_normed_row(op, row); });
+}
+
+int Program::prepare(const Attention& op) {
+  require(segment_of_row_.size() == (size_t)rows_, "the segments do not add up to the rows");
+  require(highest_block_ < op.blocks, "a block lies outside the cache");
+  require(2 * rotation_.pairs <= op.head_dim, "the rotation is wider than a head");
+  const size_t chunks = ceil_div(op.head_dim, kSide) + 2 * most_pages_ + 1;  // queries, scores, weights
+  for (Scratch& scratch : thread_scratch_) scratch.reserve(chunks * tasks_.tile_rows * kSide);
+  return 2;
 }
 
 void Program::execute(const Attention& op, Worker& worker) {
@@ -70,10 +110,47 @@ void Program::execute(const Attention& op, Worker& worker) {
   });
 }
 
-void Program::run(int rows, const std::vector<SegmentSpec>& specs, const Rotation& rotation, int threads) {
-  prepare(rows, specs, rotation, threads);
-  run_team(threads, 2 * ops_.size(), [&](Worker& worker) {
-    for (const auto& op : ops_) std::visit([&](const auto& typed) { execute(typed, worker); }, op);
+int Program::prepare(const Experts& op) {
+  const size_t count = (size_t)rows_ * op.routing.per_row(), widest = padded(std::max(op.up.inputs, op.down.inputs));
+  assignments_.reserve(op.routing, rows_);
+  packed_.reserve(count * widest);
+  expert_rows_.reserve(count * widest);
+  for (Scratch& scratch : thread_scratch_) scratch.reserve(2 * op.routing.experts + op.routing.groups);
+  return 7;
+}
+
+void Program::execute(const Experts& op, Worker& worker) {
+  Assignments& assigned = assignments_;
+  worker.share(rows_, [&](int row) {
+    assigned.route(op.routing, op.logits.data + row * op.logits.stride, row, thread_scratch_[worker.index].data());
+  });
+  worker.share(1, [&](int) {
+    assigned.gather(op.routing, rows_);
+    op.busy_count = assigned.busy.size();
+  });
+
+  // One buffer serves both layers, since a product packs its source before it writes its target.
+  const size_t stride = padded(std::max(op.up.inputs, op.down.inputs));
+  const auto run_layer = [&](const Linear& shape, const std::vector<const void*>& weights, bool gathers) {
+    multiply(worker, op.busy_count, shape.panels, [&](int index) {
+      const Assignments::Busy& busy = assigned.busy[index];
+      Linear part = shape;
+      part.weight = weights[busy.expert];
+      part.target = {expert_rows_.data() + busy.first * stride, stride};
+      part.source = gathers ? op.source : part.target;
+      part.source_rows = gathers ? &assigned.row_at[busy.first] : nullptr;
+      return Product{part, busy.count, busy.first};
+    });
+  };
+  run_layer(op.up, op.up_weights, true);
+  run_layer(op.down, op.down_weights, false);
+
+  worker.share(rows_, [&](int row) {
+    float* target = op.target.data + row * op.target.stride;
+    for (int i = row * op.routing.per_row(); i < (row + 1) * op.routing.per_row(); i++) {
+      const float *output = expert_rows_.data() + assigned.place[i] * stride, weight = assigned.weight[i];
+      for (int column = 0; column < op.down.outputs; column++) target[column] += weight * output[column];
+    }
   });
 }
 

@@ -4,6 +4,7 @@
 #include <variant>
 #include <vector>
 
+#include "experts.h"
 #include "ops.h"
 
 namespace manymodal {
@@ -27,24 +28,41 @@ class Scratch {
 
 using SegmentSpec = std::tuple<int, int, std::vector<int>>;  // past tokens, rows, block table
 
+using Op = std::variant<Linear, AddNormed, Attention, Experts>;
+
 class Program {
  public:
   explicit Program(const Tasks& tasks) : tasks_(tasks) {}
-  void add(const std::variant<Linear, Attention>& op) { ops_.push_back(op); }
+  void add(const Op& op) { ops_.push_back(op); }
   void run(int rows, const std::vector<SegmentSpec>& specs, const Rotation& rotation, int threads);
 
  private:
-  void prepare(int rows, const std::vector<SegmentSpec>& specs, const Rotation& rotation, int threads);
+  struct Product {
+    Linear op;
+    int rows, first_packed_row;
+  };
+
+  void read_segments(const std::vector<SegmentSpec>& specs);
+  template <class Part>
+  void multiply(Worker& worker, int count, int panels, Part part);
+  // Each checks its operation against the batch, reserves its memory and returns its number of phases.
+  int prepare(const Linear& op);
+  int prepare(const AddNormed& op);
+  int prepare(const Attention& op);
+  int prepare(const Experts& op);
   void execute(const Linear& op, Worker& worker);
+  void execute(const AddNormed& op, Worker& worker);
   void execute(const Attention& op, Worker& worker);
+  void execute(const Experts& op, Worker& worker);
 
   const Tasks& tasks_;
-  std::vector<std::variant<Linear, Attention>> ops_;
-  int rows_ = 0;
+  std::vector<Op> ops_;
+  int rows_ = 0, most_pages_ = 0, highest_block_ = 0;
   Rotation rotation_{};
   std::vector<Segment> segments_;
   std::vector<int> segment_of_row_;
-  Scratch packed_;
+  Assignments assignments_;
+  Scratch packed_, expert_rows_;
   std::vector<Scratch> thread_scratch_;
 };
 

@@ -56,6 +56,11 @@ ALWAYS_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
 ALWAYS_INLINE void store(float* to, Vec v) { memcpy(to, &v, sizeof v); }
 
+ALWAYS_INLINE void store_some(float* to, int count, Vec v) {
+  if (count >= kLanes) return store(to, v);
+  for (int i = 0; i < count; i++) to[i] = v[i];
+}
+
 #if defined(__AVX512BF16__)
 ALWAYS_INLINE void store(Bf16* to, Vec v) {
   const __m256bh rounded = _mm512_cvtneps_pbh(v);

@@ -89,6 +89,29 @@ ALWAYS_INLINE void multiply_tile(int height, const Left<Stored>* left, int chunk
   if constexpr (Height > 1) multiply_tile<Stored, Height - 1>(height, left, chunks, square_at, out);
 }
 
+// Interleaves the two halves of an array, which compilers turn into vector shuffles.
+template <int Size, class T>
+ALWAYS_INLINE void zip_halves(const T* __restrict from, T* __restrict to) {
+  for (int i = 0; i < Size / 2; i++) to[2 * i] = from[i], to[2 * i + 1] = from[Size / 2 + i];
+}
+
+// Swaps a square's steps and columns. Each zip rotates the bits of an element's index by one.
+ALWAYS_INLINE void transpose(const float* from, float* to) {
+  alignas(64) float other[kSquare];
+  zip_halves<kSquare>(from, other), zip_halves<kSquare>(other, to);
+  zip_halves<kSquare>(to, other), zip_halves<kSquare>(other, to);
+}
+
+ALWAYS_INLINE void transpose(const Bf16* from, Bf16* to) {
+  constexpr int kPairs = kSquare / 2;
+  alignas(64) uint32_t pairs[kPairs], other[kPairs];
+  alignas(64) Bf16 by_column[kSquare];
+  memcpy(pairs, from, sizeof pairs);
+  zip_halves<kPairs>(pairs, other), zip_halves<kPairs>(other, pairs), zip_halves<kPairs>(pairs, other);
+  memcpy(by_column, other, sizeof other);
+  UNROLL for (int i = 0; i < kSquare; i += 2 * kSide) zip_halves<2 * kSide>(by_column + i, to + i);
+}
+
 template <class Stored>
 constexpr int kSquareLines = kSquare * sizeof(Stored) / 64;
 
