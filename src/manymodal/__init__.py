@@ -1,1 +1,4 @@
-"""An OpenAI-compatible server for text and vision models. Its public surface is the command line and HTTP."""
+"""An OpenAI-compatible server for text, vision and audio models.
+
+Its public surface is the command line, HTTP, and `manymodal.plugin`.
+"""

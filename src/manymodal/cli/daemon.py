@@ -59,7 +59,7 @@ def _banner(catalog: "Catalog", settings: Settings, port: int) -> str:
         lines += [f"  {model.name}", f"    engine {model.engine.name}, {model.engine.description}"]
 
     model = catalog.default
-    chat = model.family.template is not None
+    chat = model.family.chats_about_text
     route = "chat/completions" if chat else "completions"
     question = {"messages": [{"role": "user", "content": "Hello!"}]} if chat else {"prompt": "Once upon a time"}
     body = shlex.quote(json.dumps({"model": model.name, **question, "max_tokens": 64}))

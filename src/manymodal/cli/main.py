@@ -15,7 +15,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 @app.callback()
 def manymodal() -> None:
-    """An OpenAI-compatible server for text and vision models."""
+    """An OpenAI-compatible server for text, vision and audio models."""
 
 
 @app.command()
@@ -43,10 +43,18 @@ def serve(
     allow_private_media: Annotated[
         bool | None, Option("--allow-private-media", help="Fetch image URLs on private and loopback addresses too.")
     ] = None,
+    allowed_local_media_path: Annotated[
+        Path | None, Option(help="A folder whose files requests may name as media, by file:// URL or path.")
+    ] = None,
+    model_options: Annotated[
+        list[str] | None,
+        Option("--model-option", metavar="KEY=VALUE", help="An option of the models' family, such as max_pixels."),
+    ] = None,
 ) -> None:
     """Serve models on one port. Flags beat MANYMODAL_* variables, which beat the config file."""
     flags = dict(locals(), models=models or None)
     del flags["config"]
+    flags["model_options"] = dict(option.partition("=")[::2] for option in model_options) if model_options else None
     logging.basicConfig(format="%(levelname)s: %(message)s")
     try:
         settings = load_settings(flags, config)

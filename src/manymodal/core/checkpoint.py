@@ -4,9 +4,20 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from manymodal.core.errors import LoadError
+
+
+class ConfigValues(SimpleNamespace):
+    """A config that transformers cannot read, with the attribute access of one that it can."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"config.json does not state '{name}'")
+
+    def get_text_config(self) -> Any:
+        return getattr(self, "text_config", self)
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """What a family streams back for one choice. An unstreamed reply is these, collected."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from manymodal.core.sampling import FinishReason
 
@@ -34,6 +35,7 @@ class Text:
 class Finish:
     reason: FinishReason
     usage: Usage
+    grounding: Mapping[str, Any] | None = None  # the boxes and the action that the text holds
 
 
 Event = Text | Finish

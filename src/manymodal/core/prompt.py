@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+Position = tuple[int, int, int]  # time, row and column, which are equal for text
+
 
 @dataclass(frozen=True)
 class MediaSpan:
@@ -33,3 +35,7 @@ class Prompt:
     media: Sequence[MediaSpan] = ()
     echo: Echo | None = None
     opens_reply: bool = False  # the output starts a text of its own, rather than continuing one
+    positions: Sequence[Position] = ()  # by default each token's index; later tokens count on from the last
+    ntk_alpha: float = 1.0  # stretches the rotary frequencies for this request alone
+    picture_size: tuple[int, int] | None = None  # of the image that the reply's boxes refer to, as it was sent
+    dropped_turns: int = 0  # messages that the family's own rules left out

@@ -2,19 +2,44 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 Role = Literal["system", "user", "assistant", "tool"]
 
 
 @dataclass(frozen=True)
+class Sizing:
+    low_detail: bool = False
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+
+
+@dataclass(frozen=True)
 class ImagePart:
+    kind: ClassVar[str] = "image"
     url: str = field(repr=False)
     where: str  # its place in the request, for error messages
-    low_detail: bool = False
+    sizing: Sizing = Sizing()
 
 
-Part = str | ImagePart
+@dataclass(frozen=True)
+class VideoPart:
+    kind: ClassVar[str] = "video"
+    source: str | tuple[str, ...] = field(repr=False)  # the URL of a file, or of each frame
+    where: str
+    sizing: Sizing = Sizing()
+    fps: float | None = None
+
+
+@dataclass(frozen=True)
+class AudioPart:
+    kind: ClassVar[str] = "audio"
+    url: str = field(repr=False)
+    where: str
+
+
+MediaPart = ImagePart | VideoPart | AudioPart
+Part = str | MediaPart
 
 
 @dataclass(frozen=True)
@@ -33,6 +58,14 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
 
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def media(self) -> list[MediaPart]:
+        return [part for part in self.parts if not isinstance(part, str)]
+
 
 @dataclass(frozen=True)
 class Chat:
@@ -41,10 +74,16 @@ class Chat:
     # After the last message: open an assistant turn, go on with that message, or add nothing.
     ending: Literal["reply", "continue", "none"] = "reply"
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    family_fields: Mapping[str, Any] = field(default_factory=dict)  # those that only some families take
+    tools_param: str = "tools"  # the field that the tools came in, for error messages
+
+    @property
+    def media(self) -> list[MediaPart]:
+        return [part for message in self.messages for part in message.media]
 
     @property
     def images(self) -> list[ImagePart]:
-        return [part for message in self.messages for part in message.parts if isinstance(part, ImagePart)]
+        return [part for part in self.media if isinstance(part, ImagePart)]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from manymodal.core.events import TokenLogprob
+from manymodal.core.events import Finish, TokenLogprob
 from manymodal.dialects.reply import Json, Reply, token_label
 
 
@@ -30,3 +30,8 @@ class ChatReply(Reply):
         if first or text or logprobs:
             delta["content"] = text
         return [{"delta": delta, "logprobs": _logprobs(logprobs)}]
+
+    def _finished(self, choice: Json, finish: Finish) -> Json:
+        if finish.grounding:
+            choice["message" if "message" in choice else "delta"]["grounding"] = finish.grounding
+        return super()._finished(choice, finish)

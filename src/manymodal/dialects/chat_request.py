@@ -1,41 +1,18 @@
 """The body of POST /v1/chat/completions."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from manymodal.core.errors import InvalidRequest, Unsupported
-from manymodal.core.request import Chat, ImagePart, Message, Part, Request, ToolCall
+from manymodal.core.request import Chat, Message, Request, Role, ToolCall
 from manymodal.dialects.body import Fields
+from manymodal.dialects.content import ContentPart, PixelBounds, as_parts
 from manymodal.dialects.generation import MAX_ALTERNATIVES, GenerationBody
 
-
-class ImageUrl(Fields):
-    url: str
-    detail: Literal["auto", "low", "high", "original"] = "auto"
-
-
-class ContentPart(Fields):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-    image_url: Annotated[ImageUrl | None, BeforeValidator(lambda x: {"url": x} if isinstance(x, str) else x)] = None
-
-    def translate(self, where: str) -> Part:
-        if self.type not in ("text", "refusal", "image_url"):
-            raise Unsupported(f"{where} has type '{self.type[:40]}'. The types served are text and image_url.", where)
-        value = getattr(self, self.type)
-        if value is None:
-            raise InvalidRequest(f"{where} has type '{self.type}' but no '{self.type}' field.", where)
-        return value if isinstance(value, str) else ImagePart(value.url, where, low_detail=value.detail == "low")
-
-
-def _as_parts(content: Any) -> Any:
-    if not isinstance(content, str | list):
-        raise ValueError("Input should be a string or a list of parts")
-    parts = [content] if isinstance(content, str) else content
-    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+MAX_MEDIA_PARTS = 64
+_ROLES: dict[str, Role] = {"developer": "system", "function": "tool"}
 
 
 class CalledFunction(Fields):
@@ -49,48 +26,55 @@ class MessageToolCall(Fields):
 
 
 class ChatMessage(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[ContentPart] | None, BeforeValidator(_as_parts)] = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[list[ContentPart] | None, BeforeValidator(as_parts)] = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[MessageToolCall] = []
     tool_call_id: str | None = None
     prefix: bool = False
-    function_call: Any = None
+    function_call: CalledFunction | None = None
     audio: Any = None
 
-    def translate(self, where: str) -> Message:
-        for name in ("function_call", "audio"):
-            if getattr(self, name):
-                raise Unsupported(f"{where}.{name} is not supported here.", f"{where}.{name}")
-        if self.content is None and self.role != "assistant":
+    def translate(self, where: str, bounds: PixelBounds) -> Message:
+        if self.audio:
+            raise Unsupported(f"{where}.audio is not supported here.", f"{where}.audio")
+        if self.content is None and self.role not in ("assistant", "function"):
             raise InvalidRequest(f"{where}.content is required in a {self.role} message.", f"{where}.content")
-        if self.tool_calls and self.role != "assistant":
-            raise InvalidRequest(f"{where}: only an assistant message can have tool_calls.", f"{where}.tool_calls")
-        parts = [part.translate(f"{where}.content[{index}]") for index, part in enumerate(self.content or [])]
+        calls = [*self.tool_calls, *([MessageToolCall(function=self.function_call)] if self.function_call else [])]
+        if calls and self.role != "assistant":
+            raise InvalidRequest(f"{where}: only an assistant message can call a tool.", where)
+        parts = [part.translate(f"{where}.content[{index}]", bounds) for index, part in enumerate(self.content or [])]
         return Message(
-            role="system" if self.role == "developer" else self.role,
+            role=_ROLES.get(self.role, cast(Role, self.role)),
             parts=(*parts, self.refusal) if self.refusal else tuple(parts),
             name=self.name,
             reasoning=self.reasoning_content,
-            tool_calls=tuple(
-                ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls
-            ),
+            tool_calls=tuple(ToolCall(call.id, call.function.name, call.function.arguments) for call in calls),
             tool_call_id=self.tool_call_id,
         )
 
 
-class ChatBody(GenerationBody):
+class ProcessorOptions(PixelBounds):
+    model_config = ConfigDict(extra="forbid")
+
+
+class ChatBody(GenerationBody, PixelBounds):
     messages: list[ChatMessage] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
     tools: list[dict[str, Any]] = []  # kept as sent: the template prints them, key order and all
     tool_choice: str | dict[str, Any] = "auto"
+    functions: list[dict[str, Any]] = []
+    function_call: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
+    platform: Any = None
+    format: Any = None
 
     def translate(self) -> list[Request]:
         if self.token_limit == 0:
@@ -99,8 +83,19 @@ class ChatBody(GenerationBody):
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs 'logprobs': true.", "top_logprobs")
         options = self._options(max_tokens=self.token_limit, logprobs=self.top_logprobs if self.logprobs else None)
-        messages = tuple(message.translate(f"messages[{index}]") for index, message in enumerate(self.messages))
-        return [Request(Chat(messages, self._offered_tools(), self._ending(), self.chat_template_kwargs), options)]
+        bounds = self.mm_processor_kwargs.over(self)
+        messages = tuple(message.translate(f"messages[{index}]", bounds) for index, message in enumerate(self.messages))
+        fields = self.model_dump(include={"platform", "format"}, exclude_none=True)
+        chat = Chat(
+            messages, self._offered_tools(), self._ending(), self.chat_template_kwargs, fields, self._tools_param
+        )
+        if (count := len(chat.media)) > MAX_MEDIA_PARTS:
+            raise InvalidRequest(f"The messages hold {count} media parts; the limit is {MAX_MEDIA_PARTS}.", "messages")
+        return [Request(chat, options)]
+
+    @property
+    def _tools_param(self) -> str:
+        return "functions" if self.functions and not self.tools else "tools"
 
     def _ending(self) -> Literal["reply", "continue", "none"]:
         last = self.messages[-1]
@@ -112,16 +107,21 @@ class ChatBody(GenerationBody):
         return "continue"
 
     def _offered_tools(self) -> tuple[dict[str, Any], ...]:
-        if self.tool_choice not in ("auto", "none"):
-            raise Unsupported("tool_choice can be 'auto' or 'none': a call cannot be enforced.", "tool_choice")
-        if self.tool_choice == "none":
+        for name in ("tool_choice", "function_call"):
+            if getattr(self, name) not in ("auto", "none"):
+                raise Unsupported(f"{name} can be 'auto' or 'none': a call cannot be enforced.", name)
+        if "none" in (self.tool_choice, self.function_call):
             return ()
-        for index, tool in enumerate(self.tools):
+        tools = (*self.tools, *({"type": "function", "function": function} for function in self.functions))
+        param = self._tools_param
+        for index, tool in enumerate(tools):
             function = tool.get("function")
-            if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-                raise InvalidRequest(f"tools[{index}] must have a 'function' with a 'name'.", "tools")
+            if not isinstance(function, dict) or not isinstance(
+                function.get("name", function.get("name_for_model")), str
+            ):
+                raise InvalidRequest(f"{param}[{index}] must be a function with a 'name'.", param)
             if function.get("strict"):
-                raise Unsupported(f"tools[{index}] is strict, and a schema cannot be enforced.", "tools")
-        if self.tools and not self.parallel_tool_calls:
+                raise Unsupported(f"{param}[{index}] is strict, and a schema cannot be enforced.", param)
+        if tools and not self.parallel_tool_calls:
             raise Unsupported("A limit of one tool call cannot be enforced.", "parallel_tool_calls")
-        return tuple(self.tools)
+        return tools

@@ -15,8 +15,6 @@ MAX_ALTERNATIVES = 20
 # each with the values that ask for nothing.
 _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
-    "functions": (),
-    "function_call": ("none", "auto"),
     "audio": (),
     "modalities": (["text"],),
     "reasoning_effort": (),
@@ -44,11 +42,11 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "prompt_embeds": (),
     "truncate_prompt_tokens": (),
     "truncation": ("disabled",),
-    "mm_processor_kwargs": ({},),
     # Declared, and so honoured, by one of the two routes.
     "echo": (False,),
     "suffix": ("",),
     "tools": (),
+    "functions": (),
     "top_logprobs": (0,),
     "add_special_tokens": (False,),
 }

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 from manymodal.core.errors import ApiError
 from manymodal.core.events import Event, Finish, Text, TokenLogprob, Usage
-from manymodal.core.sampling import FinishReason
 from manymodal.dialects.generation import GenerationBody
 
 Json = dict[str, Any]
@@ -40,7 +39,7 @@ class Reply(ABC):
         self._options = body.stream_options
         self._usage: dict[int, Usage] = {}
         self._texts: defaultdict[int, list[Text]] = defaultdict(list)
-        self._reasons: dict[int, FinishReason] = {}
+        self._finishes: dict[int, Finish] = {}
 
     @abstractmethod
     def _whole_choice(self, text: str, logprobs: Sequence[TokenLogprob]) -> Json: ...
@@ -48,17 +47,20 @@ class Reply(ABC):
     @abstractmethod
     def _chunk_choices(self, text: str, logprobs: Sequence[TokenLogprob], *, first: bool) -> list[Json]: ...
 
+    def _finished(self, choice: Json, finish: Finish) -> Json:
+        return {**choice, "finish_reason": finish.reason}
+
     def chunks(self, index: int, event: Event) -> list[Json]:
         first = index not in self._usage
         self._usage[index] = event.usage
         if isinstance(event, Finish):
-            return [self._chunk(index, choice, event.reason) for choice in self._chunk_choices("", (), first=first)]
+            return [self._chunk(index, self._finished(c, event)) for c in self._chunk_choices("", (), first=first)]
         if not (first or event.text or event.logprobs):
             return []
         return [self._chunk(index, choice) for choice in self._chunk_choices(event.text, event.logprobs, first=first)]
 
-    def _chunk(self, index: int, choice: Json, reason: FinishReason | None = None) -> Json:
-        choices = [{"index": index, **choice, "finish_reason": reason}]
+    def _chunk(self, index: int, choice: Json) -> Json:
+        choices = [{"index": index, "finish_reason": None, **choice}]
         chunk = {**self._head, "object": self.chunk_object, "choices": choices}
         if self._options.continuous_usage_stats:
             chunk["usage"] = self._total_usage()
@@ -74,16 +76,17 @@ class Reply(ABC):
     def collect(self, index: int, event: Event) -> None:
         self._usage[index] = event.usage
         if isinstance(event, Finish):
-            self._reasons[index] = event.reason
+            self._finishes[index] = event
         else:
             self._texts[index].append(event)
 
     def whole(self) -> Json:
         choices = []
-        for index, reason in sorted(self._reasons.items()):
+        for index, finish in sorted(self._finishes.items()):
             events = self._texts[index]
             text, logprobs = "".join(e.text for e in events), [entry for e in events for entry in e.logprobs]
-            choices.append({"index": index, **self._whole_choice(text, logprobs), "finish_reason": reason})
+            choice = self._finished(self._whole_choice(text, logprobs), finish)
+            choices.append({"index": index, **choice})
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._total_usage()}
 
     def _total_usage(self) -> Json:

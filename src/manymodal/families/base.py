@@ -6,21 +6,24 @@ from typing import Any, ClassVar
 
 import torch
 import transformers
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.engine import Engine
 from manymodal.core.errors import ContextLengthExceeded, InvalidRequest, LoadError, Unsupported
 from manymodal.core.events import Event
 from manymodal.core.prompt import Echo, Prompt
-from manymodal.core.request import Chat, RawPrompt, Request
+from manymodal.core.request import AudioPart, Chat, RawPrompt, Request
 from manymodal.core.sampling import Sampling
 from manymodal.families.defaults import SamplingDefaults, check_token_ids
 from manymodal.kernels.interface import Kernels
 from manymodal.media.fetch import FetchPolicy
+from manymodal.media.loader import MediaLoader
 from manymodal.nn.decoder import BatchedModel
 from manymodal.nn.weights import Weights
 from manymodal.text.chat_template import ChatTemplate, template_sources
-from manymodal.text.events import text_events
+from manymodal.text.control_tokens import ControlTokens
+from manymodal.text.events import text_events, with_grounding
 from manymodal.text.tokenizer import Tokenizer
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
@@ -31,6 +34,13 @@ _CONTEXT_IF_UNSTATED = 4096
 class FamilyOptions:
     max_model_len: int | None = None
     fetch_policy: FetchPolicy = field(default_factory=FetchPolicy)
+    model_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+class ModelOptions(BaseModel):
+    """What an operator may set for one model. A family with options of its own subclasses this."""
+
+    model_config = ConfigDict(extra="forbid")
 
 
 class Family:
@@ -40,27 +50,36 @@ class Family:
     """
 
     input_kinds: ClassVar[tuple[str, ...]] = ("text",)
-    auto_model_class: ClassVar[str] = "AutoModelForCausalLM"
+    auto_model_class: ClassVar[str | None] = "AutoModelForCausalLM"  # None where transformers has no class
+    options_class: ClassVar[type[ModelOptions]] = ModelOptions
+    request_fields: ClassVar[tuple[str, ...]] = ()  # of min_pixels, max_pixels, platform and format
+    markers: ClassVar[tuple[str, ...]] = ()  # special tokens that users may type, and that replies keep
 
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
         self.checkpoint = checkpoint
-        self.options = options
-        self.config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        self.options: Any = self._read_options(options.model_options)
+        self.media = MediaLoader(options.fetch_policy)
+        self.config = self.read_config()
         self.text_config = self.config.get_text_config()
         self.vocabulary: int = self.text_config.vocab_size
-        self.context_length = self._choose_context_length()
-        self.tokenizer = Tokenizer.load(checkpoint)
+        self.context_length = self._choose_context_length(options.max_model_len)
+
+        self.tokenizer = tokenizer = self.load_tokenizer()
         sources = self.template_sources()
-        takes_images = "image" in self.input_kinds
-        self.template = ChatTemplate(sources, self.tokenizer, takes_images=takes_images) if sources else None
+        self.controls = ControlTokens(tokenizer, "".join(sources.values()), self.markers)
+        takes_media = len(self.input_kinds) > 1
+        self.template = ChatTemplate(sources, tokenizer, self.controls, takes_media=takes_media) if sources else None
+        marker_ids = {token_id for token_id, token in tokenizer.added.items() if token.content in self.markers}
+        self._hidden_ids = tokenizer.special_ids - marker_ids
+
         stated = {"eos_token_id": getattr(self.text_config, "eos_token_id", None)}
-        generation_config = stated | checkpoint.read_json("generation_config.json")
-        self._defaults = SamplingDefaults(generation_config, self.tokenizer.pretrained.eos_token_id, self.vocabulary)
+        self.generation_config = stated | checkpoint.read_json("generation_config.json")
+        self._defaults = SamplingDefaults(self.generation_config, tokenizer.pretrained.eos_token_id, self.vocabulary)
 
     def build_inputs(self, request: Request) -> Prompt:
         """Tokens and media. This blocks, and needs no weights."""
         given = request.input
-        prompt = self._build_chat(given) if isinstance(given, Chat) else self._build_raw(given)
+        prompt = self.build_chat(self._checked(given)) if isinstance(given, Chat) else self._build_raw(given)
         length, param = len(prompt.token_ids), request.input_param
         if length == 0:
             raise InvalidRequest("The prompt is empty, and this model adds no start token of its own.", param)
@@ -76,15 +95,36 @@ class Family:
 
     def build_streaming_iter(self, engine: Engine, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Event, None]:
         """One choice's events. Closing the generator cancels the work."""
-        return text_events(engine.generate(prompt, sampling), self.tokenizer, prompt, sampling)
+        events = text_events(engine.generate(prompt, sampling), self.tokenizer, prompt, sampling, self._hidden_ids)
+        if size := prompt.picture_size:
+            return with_grounding(events, lambda text: self.read_grounding(text, size))
+        return events
+
+    def read_config(self) -> Any:
+        return transformers.AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+
+    def load_tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.checkpoint)
 
     def template_sources(self) -> dict[str, str]:
         return template_sources(self.checkpoint, self.tokenizer)
 
-    def encode_chat(self, chat: Chat, rendered: str) -> Prompt:
-        """Tokenize a rendered chat. A family that takes media expands its placeholders here."""
-        assert self.template
-        return Prompt(self.template.control_tokens.encode(rendered), opens_reply=chat.ending == "reply")
+    @property
+    def chats_about_text(self) -> bool:
+        return self.template is not None
+
+    def build_chat(self, chat: Chat) -> Prompt:
+        """A family that takes media, or whose format is in no template, overrides this."""
+        return Prompt(self.controls.encode(self.render(chat)), opens_reply=chat.ending == "reply")
+
+    def render(self, chat: Chat) -> str:
+        if self.template is None:
+            raise Unsupported("This model has no chat template. Send it a prompt at /v1/completions.", "messages")
+        return self.template.render(chat)
+
+    def read_grounding(self, text: str, picture_size: tuple[int, int]) -> Mapping[str, Any] | None:
+        """The boxes and the action in a reply, for a family whose prompts give a `picture_size`."""
+        return None
 
     def missing_batched_feature(self) -> str | None:
         """What keeps this checkpoint off the batched engine, if anything."""
@@ -94,6 +134,8 @@ class Family:
         raise NotImplementedError
 
     def load_reference(self, device: torch.device, dtype: torch.dtype) -> Any:
+        if self.auto_model_class is None:
+            raise LoadError(f"transformers cannot run {self.checkpoint.model_type}. Use --engine auto or batched.")
         model, report = getattr(transformers, self.auto_model_class).from_pretrained(
             self.checkpoint.folder, dtype=dtype, device_map=device, trust_remote_code=False, output_loading_info=True
         )
@@ -105,21 +147,33 @@ class Family:
         """What transformers' `generate` needs besides the token ids."""
         return {}
 
-    def _choose_context_length(self) -> int:
+    def _read_options(self, given: Mapping[str, Any]) -> ModelOptions:
+        try:
+            return self.options_class(**given)
+        except ValidationError as error:
+            fault, known = error.errors()[0], ", ".join(self.options_class.model_fields) or "none"
+            raise LoadError(
+                f"Model option {fault['loc'][0]}: {fault['msg']}. This family's options: {known}."
+            ) from error
+
+    def _choose_context_length(self, wanted: int | None) -> int:
         stated = (getattr(self.text_config, key, None) for key in _CONTEXT_KEYS)
         limit = next((value for value in stated if isinstance(value, int) and value > 0), None)
-        wanted = self.options.max_model_len
         if wanted and limit and wanted > limit:
             raise LoadError(f"--max-model-len {wanted} is more than the {limit} positions that the model has.")
         return wanted or limit or _CONTEXT_IF_UNSTATED
 
-    def _build_chat(self, chat: Chat) -> Prompt:
-        if chat.images and "image" not in self.input_kinds:
-            where = chat.images[0].where
-            raise Unsupported(f"{where} is an image, but this model takes only text.", where)
-        if self.template is None:
-            raise Unsupported("This model has no chat template. Send it a prompt at /v1/completions.", "messages")
-        return self.encode_chat(chat, self.template.render(chat))
+    def _checked(self, chat: Chat) -> Chat:
+        asked = dict(chat.family_fields)
+        for part in chat.media:
+            if part.kind not in self.input_kinds:
+                kinds = " and ".join(self.input_kinds)
+                raise Unsupported(f"{part.where} is {part.kind}, but this model takes only {kinds}.", part.where)
+            if not isinstance(part, AudioPart):
+                asked |= {name: 1 for name in ("min_pixels", "max_pixels") if getattr(part.sizing, name)}
+        for name in sorted(asked.keys() - set(self.request_fields)):
+            raise Unsupported(f"This model cannot honour '{name}'.", name)
+        return chat
 
     def _build_raw(self, raw: RawPrompt) -> Prompt:
         if not isinstance(raw.content, str):

@@ -15,7 +15,6 @@ from manymodal.core.errors import InvalidRequest
 from manymodal.core.prompt import MediaSpan, Prompt
 from manymodal.core.request import Chat
 from manymodal.families.base import Family, FamilyOptions
-from manymodal.media.fetch import fetch
 from manymodal.media.images import decode_image
 
 _LOW_DETAIL_SIZE = (512, 512)
@@ -30,7 +29,7 @@ class ImageTextFamily(Family):
         self._processor_lock = threading.Lock()
         super().__init__(checkpoint, options)
         # The processor tokenizes for itself. Each escape comes out of it as one id, to be replaced afterwards.
-        escapes = self.template.control_tokens.escapes if self.template else {}
+        escapes = self.controls.escapes
         tokenizer = self._processor.tokenizer
         tokenizer.add_tokens([transformers.AddedToken(escape, normalized=False) for escape in escapes.values()])
         self._typed = {tokenizer.convert_tokens_to_ids(escape): spelling for spelling, escape in escapes.items()}
@@ -39,13 +38,13 @@ class ImageTextFamily(Family):
         source = self._processor.chat_template
         return {"default": source} if isinstance(source, str) else dict(source or super().template_sources())
 
-    def encode_chat(self, chat: Chat, rendered: str) -> Prompt:
-        digest, images = hashlib.sha256(), []
+    def build_chat(self, chat: Chat) -> Prompt:
+        rendered, digest, images = self.render(chat), hashlib.sha256(), []
         for part in chat.images:
-            data = fetch(part.url, part.where, self.options.fetch_policy)
-            digest.update(hashlib.sha256(data).digest() + bytes([part.low_detail]))
+            data = self.media.fetch(part.url, part.where)
+            digest.update(hashlib.sha256(data).digest() + bytes([part.sizing.low_detail]))
             images.append(image := decode_image(data, part.where))
-            if part.low_detail:
+            if part.sizing.low_detail:
                 image.thumbnail(_LOW_DETAIL_SIZE)
         inputs = self._restore_typed_text(self._process(rendered, images))
         ids = inputs.pop("input_ids")[0].tolist()
@@ -68,8 +67,7 @@ class ImageTextFamily(Family):
         ids = inputs["input_ids"]
         if self._typed.keys().isdisjoint(ids[0].tolist()):
             return inputs
-        assert self.template
-        as_text = self.template.control_tokens.encode_as_text
+        as_text = self.controls.encode_as_text
         runs = [as_text(self._typed[token]) if token in self._typed else [token] for token in ids[0].tolist()]
         lengths = torch.tensor([len(run) for run in runs])
         per_token = {

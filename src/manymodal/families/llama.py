@@ -1,4 +1,4 @@
-"""Text models in Llama's layout: Llama, SmolLM2, Mistral, Qwen2, Qwen2.5 and Qwen3."""
+"""Text models in Llama's layout: Llama, SmolLM2, Mistral, and Qwen2, Qwen2.5 and Qwen3 with their MoE editions."""
 
 from manymodal.families.base import Family
 from manymodal.kernels.interface import Kernels

@@ -1,5 +1,7 @@
 """Chooses a family from config.json, never from a model's name."""
 
+from importlib.metadata import entry_points
+
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -8,15 +10,29 @@ from transformers.models.auto.modeling_auto import (
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
 from manymodal.families.base import Family
+from manymodal.families.cogagent import CogAgentFamily
+from manymodal.families.deepseek_v2 import DeepseekV2Family
+from manymodal.families.deepseek_vl2 import DeepseekVl2Family
 from manymodal.families.image_text import ImageTextFamily
 from manymodal.families.llama import LlamaFamily
+from manymodal.families.qwen1.family import Qwen1Family
+from manymodal.families.qwen2_audio import Qwen2AudioFamily
+from manymodal.families.qwen2_vl.family import Qwen2VlFamily
 from manymodal.families.smolvlm import SmolVlmFamily
 
 FAMILIES: dict[str, type[Family]] = {
     "llama": LlamaFamily,
     "mistral": LlamaFamily,
     "qwen2": LlamaFamily,
+    "qwen2_moe": LlamaFamily,
     "qwen3": LlamaFamily,
+    "qwen3_moe": LlamaFamily,
+    "qwen": Qwen1Family,
+    "qwen2_vl": Qwen2VlFamily,
+    "qwen2_audio": Qwen2AudioFamily,
+    "deepseek_v2": DeepseekV2Family,
+    "deepseek_vl_v2": DeepseekVl2Family,
+    "chatglm": CogAgentFamily,
     "idefics3": SmolVlmFamily,
     "smolvlm": SmolVlmFamily,
 }
@@ -27,6 +43,12 @@ _OTHER_JOBS = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForPreT
 
 def family_for(checkpoint: Checkpoint) -> type[Family]:
     config, model_type = checkpoint.config, checkpoint.model_type
+    # Only the one that is needed is imported, so a broken plugin spoils no other model.
+    for plugin in entry_points(group="manymodal.families", name=model_type):
+        family = plugin.load()
+        if not (isinstance(family, type) and issubclass(family, Family)):
+            raise LoadError(f"The plugin {plugin.value} is not a subclass of manymodal.plugin.Family.")
+        return family
     architecture = (config.get("architectures") or [model_type])[0]
     if config.get("is_encoder_decoder") or architecture.endswith(_OTHER_JOBS):
         raise LoadError(f"{architecture} is not a causal language model or an image-text model.")

@@ -5,7 +5,9 @@ import binascii
 import ipaddress
 import socket
 from dataclasses import dataclass
-from urllib.parse import unquote_to_bytes
+from pathlib import Path
+from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.request import url2pathname
 
 import httpx
 
@@ -19,6 +21,7 @@ _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 @dataclass(frozen=True)
 class FetchPolicy:
     allow_private_addresses: bool = False
+    local_folder: Path | None = None
     max_bytes: int = 50 << 20
     deadline: float = 20.0
 
@@ -42,7 +45,9 @@ def fetch(url: str, where: str, policy: FetchPolicy) -> bytes:
     url = url.strip()
     try:
         if url[:5].lower() == "data:":
-            return _decode_data_url(url)
+            return _within_limit(_decode_data_url(url), policy)
+        if policy.local_folder and url.lower().startswith(("file:", "/")):
+            return _read_file(url, policy.local_folder, policy)
         return asyncio.run(asyncio.wait_for(_download(url, policy), policy.deadline))
     except _Refused as error:
         reason = str(error)
@@ -51,6 +56,25 @@ def fetch(url: str, where: str, policy: FetchPolicy) -> bytes:
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, OverflowError) as error:
         reason = f"the download failed ({type(error).__name__})"
     raise InvalidRequest(f"{where}: {reason}.", where)
+
+
+def _within_limit(data: bytes, policy: FetchPolicy) -> bytes:
+    if len(data) > policy.max_bytes:
+        raise _Refused(f"the file is larger than {policy.max_bytes:,} bytes")
+    return data
+
+
+def _read_file(url: str, folder: Path, policy: FetchPolicy) -> bytes:
+    try:
+        parts = urlsplit(url)
+        path = Path(url if url.startswith("/") else url2pathname(parts.path)).resolve()
+        if parts.netloc in ("", "localhost") and path.is_relative_to(folder.resolve()) and path.is_file():
+            with path.open("rb") as file:
+                return _within_limit(file.read(policy.max_bytes + 1), policy)
+    except (OSError, ValueError, RuntimeError):
+        pass
+    # One message for every case, so that it tells nothing about what is on the disk.
+    raise _Refused("this is not a readable file within the server's --allowed-local-media-path")
 
 
 def _decode_data_url(url: str) -> bytes:

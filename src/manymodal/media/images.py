@@ -1,15 +1,21 @@
 """From an image file's bytes to the upright RGB picture that a person would see."""
 
 import io
+from collections.abc import Sequence
 
 import numpy as np
+import pillow_heif
+import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
 
 from manymodal.core.errors import InvalidRequest
 
 MAX_PIXELS = 80_000_000
 # Pillow knows many more, some by running outside programs.
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+
+pillow_heif.register_heif_opener()
 
 
 def decode_image(data: bytes, where: str) -> Image.Image:
@@ -36,3 +42,12 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def pixels_of(image: Image.Image) -> Tensor:
+    """uint8 [3, height, width]: a quarter the size of floats, for pictures that wait in a cache or a queue."""
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+
+def normalised(pixels: Tensor, mean: Sequence[float], deviation: Sequence[float]) -> Tensor:
+    return (pixels / 255 - torch.tensor(mean).view(-1, 1, 1)) / torch.tensor(deviation).view(-1, 1, 1)

@@ -25,8 +25,8 @@ class Decoder:
 
     @property
     def bytes_per_block(self) -> int:
-        shapes = [layer.attention.cached_heads for layer in self.layers]
-        return sum(2 * heads.kv * heads.size for heads in shapes) * BLOCK_TOKENS * self.kernels.dtype.itemsize
+        width = sum(layer.attention.cached_heads.cached_width for layer in self.layers)
+        return width * BLOCK_TOKENS * self.kernels.dtype.itemsize
 
     def body_program(self, max_rows: int, cache_blocks: int) -> Program:
         """From embeddings to hidden states, over a new KV cache."""

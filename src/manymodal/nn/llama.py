@@ -1,11 +1,13 @@
-"""Builds a decoder from weights in Llama's layout, which Mistral, Qwen2 and Qwen3 share."""
+"""Builds a decoder from weights in Llama's layout, which Mistral and the Qwens from Qwen2 on share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from manymodal.kernels.interface import Attention, Heads, Kernels
-from manymodal.nn.blocks import DenseFeedForward, GroupedQueryAttention, Layer
+from manymodal.kernels.interface import Attention, Heads, Kernels, Routing
+from manymodal.nn.blocks import FeedForwardPart, GroupedQueryAttention, Layer
 from manymodal.nn.decoder import Decoder
+from manymodal.nn.feed_forward import load_dense, load_experts
 from manymodal.nn.rotary import FIXED_ROPE_TYPES, Rotary
 from manymodal.nn.weights import Weights
 
@@ -24,9 +26,9 @@ def variant_of(config: Any) -> LlamaVariant | None:
             return LlamaVariant(config.attention_bias, config.attention_bias, config.mlp_bias)
         case "mistral":
             return LlamaVariant()
-        case "qwen2":
-            return LlamaVariant(qkv_bias=True)
-        case "qwen3":
+        case "qwen2" | "qwen2_moe" | "qwen2_vl_text":
+            return LlamaVariant(qkv_bias=getattr(config, "qkv_bias", True))
+        case "qwen3" | "qwen3_moe":
             return LlamaVariant(config.attention_bias, config.attention_bias, head_norms=True)
     return None
 
@@ -48,9 +50,9 @@ def missing_feature(config: Any, context_length: int) -> str | None:
     return None
 
 
-def _load_layer(config: Any, variant: LlamaVariant, heads: Heads, weights: Weights, kernels: Kernels) -> Layer:
-    width, inner, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
-    attention, mlp = weights.under("self_attn"), weights.under("mlp")
+def load_attention(config: Any, variant: LlamaVariant, weights: Weights, kernels: Kernels) -> GroupedQueryAttention:
+    width, eps, attention = config.hidden_size, config.rms_norm_eps, weights.under("self_attn")
+    heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_size(config))
     queries, keys = heads.query * heads.size, heads.kv * heads.size
     qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
     spec = Attention(
@@ -59,41 +61,60 @@ def _load_layer(config: Any, variant: LlamaVariant, heads: Heads, weights: Weigh
         query_norm=attention.rms_norm("q_norm", heads.size, eps) if variant.head_norms else None,
         key_norm=attention.rms_norm("k_norm", heads.size, eps) if variant.head_norms else None,
     )
-    return Layer(
-        GroupedQueryAttention(
-            weights.rms_norm("input_layernorm", width, eps),
-            kernels.matrix(*attention.linear(qkv, width, bias=variant.qkv_bias)),
-            spec,
-            kernels.matrix(*attention.linear({"o_proj": width}, queries, bias=variant.out_bias)),
-        ),
-        DenseFeedForward(
-            weights.rms_norm("post_attention_layernorm", width, eps),
-            kernels.matrix(*mlp.linear({"gate_proj": inner, "up_proj": inner}, width, bias=variant.mlp_bias), "swiglu"),
-            kernels.matrix(*mlp.linear({"down_proj": width}, inner, bias=variant.mlp_bias)),
-        ),
+    return GroupedQueryAttention(
+        weights.rms_norm("input_layernorm", width, eps),
+        kernels.matrix(*attention.linear(qkv, width, bias=variant.qkv_bias)),
+        spec,
+        kernels.matrix(*attention.linear({"o_proj": width}, queries, bias=variant.out_bias)),
     )
 
 
-def load_decoder(config: Any, weights: Weights, kernels: Kernels, *, body: str, tied: bool) -> Decoder:
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _load_feed_forward(config: Any, index: int, bias: bool, weights: Weights, kernels: Kernels) -> FeedForwardPart:
+    experts = getattr(config, "num_experts", 0) if config.model_type.endswith("_moe") else 0
+    if not experts or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
+        return load_dense(config, weights, kernels, bias=bias)
+    shared_width = getattr(config, "shared_expert_intermediate_size", 0)
+    routing = Routing(
+        experts, config.num_experts_per_tok, normalise=config.norm_topk_prob, gated_shared=shared_width > 0
+    )
+    return load_experts(config, routing, ("shared_expert", shared_width), weights, kernels)
+
+
+def assemble(
+    config: Any,
+    weights: Weights,
+    kernels: Kernels,
+    load_layer: Callable[[int, Weights], Layer],
+    rotary: Rotary,
+    *,
+    body: str,
+    tied: bool,
+) -> Decoder:
     """`body` is the prefix of every tensor but lm_head."""
+    stack, shape = weights.under(body), (config.vocab_size, config.hidden_size)
+    embedding = head = kernels.matrix(stack.tensor("embed_tokens.weight", *shape))
+    # Like transformers, believe a stored head that differs over a config that says it is tied.
+    if not tied or (
+        "lm_head.weight" in weights
+        and not weights.tensor("lm_head.weight", *shape).equal(stack.tensor("embed_tokens.weight", *shape))
+    ):
+        head = kernels.matrix(weights.tensor("lm_head.weight", *shape))
+    layers = [load_layer(index, stack.under(f"layers.{index}")) for index in range(config.num_hidden_layers)]
+    final_norm = stack.rms_norm("norm", config.hidden_size, config.rms_norm_eps)
+    return Decoder(kernels, embedding, rotary, layers, final_norm, head)
+
+
+def load_decoder(config: Any, weights: Weights, kernels: Kernels, *, body: str, tied: bool) -> Decoder:
     variant = variant_of(config)
     assert variant is not None
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_size)
-    stack, shape = weights.under(body), (config.vocab_size, config.hidden_size)
 
-    table = stack.tensor("embed_tokens.weight", *shape)
-    embedding = head = kernels.matrix(table)
-    if not tied or "lm_head.weight" in weights:
-        # Like transformers, believe a stored head that differs over a config that says it is tied.
-        stored = weights.tensor("lm_head.weight", *shape)
-        head = embedding if stored.equal(table) else kernels.matrix(stored)
-        del stored
-    del table
+    def load_layer(index: int, layer: Weights) -> Layer:
+        attention = load_attention(config, variant, layer, kernels)
+        return Layer(attention, _load_feed_forward(config, index, variant.mlp_bias, layer, kernels))
 
-    layers = [
-        _load_layer(config, variant, heads, stack.under(f"layers.{index}"), kernels)
-        for index in range(config.num_hidden_layers)
-    ]
-    final_norm = stack.rms_norm("norm", config.hidden_size, config.rms_norm_eps)
-    return Decoder(kernels, embedding, Rotary.from_config(config, head_size, kernels.device), layers, final_norm, head)
+    rotary = Rotary.from_config(config, head_size(config), kernels.device)
+    return assemble(config, weights, kernels, load_layer, rotary, body=body, tied=tied)

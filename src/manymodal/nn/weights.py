@@ -47,12 +47,23 @@ class Weights:
                 f"The tensor {name} in {self._folder} has shape {list(tensor.shape)}, "
                 f"but config.json calls for {list(shape)}."
             )
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise LoadError(f"The tensor {name} in {self._folder} is quantized ({tensor.dtype}).")
         self._on_read(tensor.nbytes)
         return tensor
 
+    def stored_dtype(self) -> torch.dtype:
+        """That of the first matrix."""
+        for name, path in self._shard_of.items():
+            with safe_open(path, "pt") as shard:
+                if len((part := shard.get_slice(name)).get_shape()) == 2:
+                    return part[:1].dtype
+        raise LoadError(f"The weights in {self._folder} hold no matrices.")
+
     def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool) -> tuple[Tensor, Tensor | None]:
         """The weight and bias of layers that read the same input, stacked as one."""
-        weight = torch.cat([self.tensor(f"{name}.weight", width, inputs) for name, width in outputs.items()])
+        parts = [self.tensor(f"{name}.weight", width, inputs) for name, width in outputs.items()]
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
         if not bias:
             return weight, None
         return weight, torch.cat([self.tensor(f"{name}.bias", width) for name, width in outputs.items()])

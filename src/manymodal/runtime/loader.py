@@ -32,7 +32,8 @@ def load_model(entry: ModelEntry, settings: Settings) -> ServedModel:
     try:
         device = hardware.choose_device(settings.device)
         checkpoint = hub.locate(entry.model)
-        options = FamilyOptions(settings.max_model_len, FetchPolicy(settings.allow_private_media))
+        policy = FetchPolicy(settings.allow_private_media, settings.allowed_local_media_path)
+        options = FamilyOptions(settings.max_model_len, policy, settings.model_options | entry.options)
         family = family_for(checkpoint)(checkpoint, options)
         hub.fetch_weights(entry.model, checkpoint)
         engine = _load_engine(entry.served_name, family, device, settings)
@@ -51,12 +52,22 @@ def _missing_batched_feature(family: Family) -> str | None:
     return family.missing_batched_feature()
 
 
+def _stored_dtype(family: Family) -> torch.dtype | None:
+    if family.checkpoint.has_safetensors:  # some configs do not say, and some are wrong
+        return Weights(family.checkpoint).stored_dtype()
+    return getattr(family.config, "dtype", None)
+
+
 def _load_engine(name: str, family: Family, device: torch.device, settings: Settings) -> Engine:
-    dtype = hardware.choose_dtype(settings.dtype, family.config.dtype or family.text_config.dtype, device)
+    if not family.checkpoint.has_safetensors and not any(family.checkpoint.folder.glob("pytorch_model*.bin")):
+        raise LoadError(f"{family.checkpoint.folder} has no weights: {family.checkpoint.weight_files()[0]} is missing.")
+    dtype = hardware.choose_dtype(settings.dtype, _stored_dtype(family), device)
     if settings.engine != "reference":
         missing = _missing_batched_feature(family)
         if missing is None:
             return _load_batched(name, family, device, dtype, settings)
+        if family.auto_model_class is None:
+            raise LoadError(f"The batched engine does not support {missing}, and no other engine runs this family.")
         if settings.engine == "batched":
             raise LoadError(f"The batched engine does not support {missing}. Use --engine auto or reference.")
         log.warning("%s goes to the reference engine: the batched one does not support %s.", name, missing)

@@ -47,7 +47,7 @@ class ServedModel:
 
     async def prepare(self, requests: Sequence[Request]) -> list[Choice]:
         """Every refusal comes from here, before any reply has begun."""
-        has_media = any(isinstance(request.input, Chat) and request.input.images for request in requests)
+        has_media = any(isinstance(request.input, Chat) and request.input.media for request in requests)
         threads = _MEDIA_THREADS if has_media else _TEXT_THREADS
         return await asyncio.get_running_loop().run_in_executor(threads, self._build_choices, requests)
 

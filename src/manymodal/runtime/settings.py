@@ -10,6 +10,7 @@ from pydantic import (
     BaseModel,
     ByteSize,
     ConfigDict,
+    DirectoryPath,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -29,6 +30,7 @@ class ModelEntry(BaseModel):
 
     model: str = Field(min_length=1)
     name: str | None = Field(None, min_length=1)
+    options: dict[str, Any] = {}
 
     @property
     def served_name(self) -> str:
@@ -52,6 +54,8 @@ class Settings(BaseSettings):
     kv_cache_memory_bytes: ByteSize | None = Field(None, gt=0)
     stall_timeout: PositiveFloat = 600
     allow_private_media: bool = False
+    allowed_local_media_path: DirectoryPath | None = None
+    model_options: dict[str, Any] = {}
 
     @field_validator("models", mode="before")
     @classmethod
@@ -93,7 +97,7 @@ def load_settings(flags: Mapping[str, Any], config_file: Path | None = None) -> 
         source = f"MANYMODAL_{key.upper()}" if key in variables else f"{config_file}: {path}"
         raise LoadError(f"{'--' + key.replace('_', '-') if key in given else source}: {fault['msg']}.") from error
     except ValueError as error:
-        raise LoadError('MANYMODAL_MODELS must be a JSON list, such as ["org/model"].') from error
+        raise LoadError(f"MANYMODAL_MODELS and MANYMODAL_MODEL_OPTIONS must hold JSON: {error}.") from error
     names = [entry.served_name for entry in settings.models]
     if not names:
         raise LoadError("Name a model to serve, such as: manymodal serve HuggingFaceTB/SmolLM2-360M-Instruct")

@@ -53,14 +53,18 @@ class GenerationResponse(Response):
     async def _respond(self) -> Response:
         try:
             choices = await self._model.prepare(self._requests)
+            dropped = choices[0][0].dropped_turns
+            headers = {"x-manymodal-dropped-turns": str(dropped)} if dropped else {}
             if self._stream:
                 ping = ServerSentEvent(comment="ping", sep="\n")
                 events = self._server_sent_events(choices)
-                return EventSourceResponse(events, sep="\n", ping=PING_SECONDS, ping_message_factory=lambda: ping)
+                return EventSourceResponse(
+                    events, headers=headers, sep="\n", ping=PING_SECONDS, ping_message_factory=lambda: ping
+                )
             async with aclosing(self._model.stream(choices)) as collected:
                 async for index, event in collected:
                     self._reply.collect(index, event)
-            return JSONResponse(self._reply.whole())
+            return JSONResponse(self._reply.whole(), headers=headers)
         except Exception as error:
             return error_response(as_api_error(error))
 

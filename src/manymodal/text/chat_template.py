@@ -53,43 +53,41 @@ def _parsed_arguments(arguments: str) -> Any:
 class ChatTemplate:
     """Templates fail, or drop turns in silence, on shapes they do not expect. Probes at load find out which."""
 
-    def __init__(self, sources: dict[str, str], tokenizer: Tokenizer, *, takes_images: bool) -> None:
+    def __init__(
+        self, sources: dict[str, str], tokenizer: Tokenizer, controls: ControlTokens, *, takes_media: bool
+    ) -> None:
         self.source = sources.get("default") or next(iter(sources.values()))
         self._tool_source = sources.get("tool_use", self.source)
         self._special_tokens = tokenizer.pretrained.special_tokens_map
-        self.control_tokens = ControlTokens(tokenizer, "".join(sources.values()))
+        self._controls = controls
 
-        self._content_as_parts = takes_images
+        self._content_as_parts = takes_media
         if not self._keeps("user"):
-            self._content_as_parts = not takes_images
+            self._content_as_parts = not takes_media
+        tool_use = self._probe(Chat(_PROBE_TOOL_USE, (_PROBE_TOOL,)))
         self._rules = TurnRules(
             leading_system=self._keeps("system", "user", in_order=False),
             later_system=self._keeps("system", "system", "user", "system", "user", "assistant", "system", "user"),
             repeated_roles=self._keeps("user", "user", "assistant", "assistant", "user"),
             leading_assistant=self._keeps("assistant", "user"),
+            tool_turns="probe_called" in tool_use and "probe_result" in tool_use,
         )
         self._shows_tools = "probe_declared" in self._probe(Chat(_PROBE_TOOL_USE[:1], (_PROBE_TOOL,)))
-        tool_use = self._probe(Chat(_PROBE_TOOL_USE, (_PROBE_TOOL,)))
-        self._shows_calls, self._shows_results = "probe_called" in tool_use, "probe_result" in tool_use
 
     def render(self, chat: Chat) -> str:
-        """The prompt with the client's text escaped, for `control_tokens.encode`."""
+        """The prompt with the client's text escaped, for `ControlTokens.encode`."""
         self._refuse_what_would_be_lost(chat)
         try:
             return self._render(replace(chat, messages=tuple(fit_turns(chat.messages, self._rules))))
         except Exception as error:
-            reason = self.control_tokens.unescape(str(error))[:300]
+            reason = self._controls.unescape(str(error))[:300]
             raise InvalidRequest(f"The model's chat template refused these messages: {reason}", "messages") from error
 
     def _refuse_what_would_be_lost(self, chat: Chat) -> None:
         if reserved := sorted(chat.template_variables.keys() & {*_RESERVED_VARIABLES, *self._special_tokens}):
             raise InvalidRequest(f"chat_template_kwargs cannot set '{reserved[0]}'.", "chat_template_kwargs")
         if chat.tools and not self._shows_tools:
-            raise Unsupported("This model's chat template has no place for tools.", "tools")
-        for index, message in enumerate(chat.messages):
-            if (message.tool_calls and not self._shows_calls) or (message.role == "tool" and not self._shows_results):
-                reason = "This model's chat template has no place for tool calls or their results."
-                raise Unsupported(reason, f"messages[{index}]")
+            raise Unsupported("This model's chat template has no place for tools.", chat.tools_param)
 
     def _probe(self, chat: Chat) -> str:
         try:
@@ -105,7 +103,7 @@ class ChatTemplate:
         return -1 not in places and not printed_a_list and (places == sorted(places) or not in_order)
 
     def _render(self, chat: Chat) -> str:
-        escape = self.control_tokens.escape
+        escape = self._controls.escape
         rendered, _ = render_jinja_template(
             conversations=[[self._turn(message) for message in chat.messages]],
             tools=escape(chat.tools) or None,
@@ -118,8 +116,8 @@ class ChatTemplate:
         return rendered[0]
 
     def _turn(self, message: Message) -> dict[str, Any]:
-        escape = self.control_tokens.escape
-        escape_text = self.control_tokens.escape_reply if message.role == "assistant" else escape
+        escape = self._controls.escape
+        escape_text = self._controls.escape_reply if message.role == "assistant" else escape
         calls = [
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": _parsed_arguments(c.arguments)}}
             for c in message.tool_calls
@@ -140,7 +138,7 @@ class ChatTemplate:
             if is_text:
                 content.append({"type": "text", "text": escape("".join(map(str, run)))})
             else:
-                content += [{"type": "image"} for _ in run]
+                content += [{"type": part.kind} for part in run if not isinstance(part, str)]
         if self._content_as_parts or any(part["type"] != "text" for part in content):
             return content
         return content[0]["text"]

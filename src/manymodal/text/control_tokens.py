@@ -8,12 +8,13 @@ as ordinary text.
 import copy
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Any
 
 from tokenizers import AddedToken
 
+from manymodal.core.errors import LoadError
 from manymodal.text.tokenizer import Tokenizer
 
 _BARRED_MARKER = re.compile("<[|\uff5c].+[|\uff5c]>")
@@ -33,7 +34,7 @@ def _respelled(token: Any, spelling: str, *, special: bool) -> AddedToken:
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: Tokenizer, template_source: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, template_source: str, typable: Collection[str] = ()) -> None:
         self._tokenizer = tokenizer
         # Markers such as <tool_call> steer the model although they are not flagged special.
         self._id_of = {
@@ -46,15 +47,17 @@ class ControlTokens:
         self._ids = set(self._id_of.values()) - {tokenizer.pretrained.unk_token_id}
         self._ids |= {tokenizer.pretrained.eos_token_id} & set(self._id_of.values())  # it may double as unknown
         self._controls = _any_of(self._id_of)
-        self._specials = _any_of(spelling for spelling, i in self._id_of.items() if i in tokenizer.special_ids)
+        guarded = {spelling: token_id for spelling, token_id in self._id_of.items() if spelling not in typable}
+        self._guarded = _any_of(guarded)
+        self._specials = _any_of(spelling for spelling, i in guarded.items() if i in tokenizer.special_ids)
         secret = _secret_digits()
-        self.escapes = {spelling: f"{secret}{token_id:08}" for spelling, token_id in self._id_of.items()}
+        self.escapes = {spelling: f"{secret}{token_id:08}" for spelling, token_id in guarded.items()}
         self._escaped = re.compile(rf"{secret}(\d{{8}})")
 
     def escape(self, value: Any) -> Any:
         """Escape every string in a JSON value, keys included."""
         if isinstance(value, str):
-            return self._controls.sub(lambda match: self.escapes[match[0]], value)
+            return self._guarded.sub(lambda match: self.escapes[match[0]], value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
@@ -75,8 +78,13 @@ class ControlTokens:
                 return ids
         return self._encode_with_aliases(rendered) if self._tokenizer.backend else self._encode_in_pieces(rendered)
 
-    def encode_as_text(self, spelling: str) -> list[int]:
-        return self.encode(self.escapes[spelling])
+    def encode_as_text(self, text: str) -> list[int]:
+        return self.encode(self.escape(text))
+
+    def id_of(self, spelling: str) -> int:
+        if spelling not in self._id_of:
+            raise LoadError(f"The tokenizer lacks the token {spelling}.")
+        return self._id_of[spelling]
 
     @cached_property
     def _aliased(self) -> tuple[Any, dict[str, str], dict[int, int]]:

@@ -1,7 +1,9 @@
 """From an engine's outputs to one choice's events: text, stop strings, logprobs and usage."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence, Set
 from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
 
 from manymodal.core.engine import Output, Score
 from manymodal.core.events import Event, Finish, Text, TokenLogprob, Usage
@@ -26,9 +28,13 @@ def _prompt_logprobs(tokenizer: Tokenizer, prompt: Prompt, scores: Sequence[Scor
 
 
 async def text_events(
-    outputs: AsyncGenerator[Output, None], tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling
+    outputs: AsyncGenerator[Output, None],
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    sampling: Sampling,
+    hidden_ids: Set[int],
 ) -> AsyncGenerator[Event, None]:
-    silent_ids = tokenizer.special_ids | sampling.stop_token_ids
+    silent_ids = hidden_ids | sampling.stop_token_ids
     streamer = TokenStreamer(tokenizer, silent_ids=silent_ids, opens_text=prompt.opens_reply)
     stops = StopMatcher(sampling.stop)
     generated = offset = 0
@@ -49,3 +55,27 @@ async def text_events(
     reason = "stop" if stops.stopped else output.finish_reason
     assert reason, "the engine ended a stream without a reason"
     yield Finish(reason, usage)
+
+
+async def trimmed(events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
+    """Without whitespace at either end of the text."""
+    held, started = "", False
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Text):
+                text = held + event.text if started else event.text.lstrip()
+                event = replace(event, text=text.rstrip())
+                held, started = text[len(event.text) :], started or bool(text)
+            yield event
+
+
+async def with_grounding(
+    events: AsyncGenerator[Event, None], read: Callable[[str], Mapping[str, Any] | None]
+) -> AsyncGenerator[Event, None]:
+    """With what `read` finds in the whole text added to the finish."""
+    pieces = []
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Text):
+                pieces.append(event.text)
+            yield replace(event, grounding=read("".join(pieces))) if isinstance(event, Finish) else event

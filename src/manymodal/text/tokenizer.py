@@ -20,7 +20,7 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
 
 
-_BYTE_OF = _byte_level_alphabet()
+BYTE_OF = _byte_level_alphabet()
 
 
 def utf8_stream() -> codecs.IncrementalDecoder:
@@ -38,14 +38,14 @@ class Tokenizer:
             self.backend.no_padding()
         self.added: dict[int, Any] = dict(pretrained.added_tokens_decoder)
         self.special_ids = frozenset(pretrained.all_special_ids) | {i for i, t in self.added.items() if t.special}
-        self._byte_level = bool(self.backend) and "ByteLevel" in str(self.backend.decoder)
+        self._byte_level = "ByteLevel" in str(getattr(self.backend, "decoder", ""))
         self._anchor = self.encode("a")[-1:]
         self._pieces: dict[int, bytes] = {}
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint) -> "Tokenizer":
+    def load(cls, checkpoint: Checkpoint, kind: Any = AutoTokenizer, **options: Any) -> "Tokenizer":
         try:
-            tokenizer = cls(AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False))
+            tokenizer = cls(kind.from_pretrained(checkpoint.folder, trust_remote_code=False, **options))
         except Exception as error:
             raise LoadError(f"The tokenizer in {checkpoint.folder} cannot be loaded: {error}") from error
         # Without its files, transformers builds a tokenizer that knows only the special tokens.
@@ -77,8 +77,8 @@ class Tokenizer:
             spelling = self.pretrained.convert_ids_to_tokens(token_id) if token_id < len(self.pretrained) else None
         if spelling is None:  # embeddings often have more rows than the tokenizer has tokens
             return b""
-        if self._byte_level and all(char in _BYTE_OF for char in spelling):
-            return bytes(_BYTE_OF[char] for char in spelling)
+        if self._byte_level and all(char in BYTE_OF for char in spelling):
+            return bytes(BYTE_OF[char] for char in spelling)
         if byte := _BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(byte[1])
         return self._decode([*after, token_id]).removeprefix(self._decode(after)).encode()

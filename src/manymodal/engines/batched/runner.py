@@ -11,7 +11,7 @@ from manymodal.engines.batched.media_cache import MediaCache
 from manymodal.engines.batched.scheduler import Chunk, StepLimits
 from manymodal.engines.batched.sequence import Sequence
 from manymodal.engines.sampler import Sampler, sample_next, score_tokens
-from manymodal.kernels.interface import Segment
+from manymodal.kernels.interface import Rotation, Segment
 from manymodal.nn.blocks import HIDDEN
 from manymodal.nn.decoder import BatchedModel
 
@@ -35,9 +35,8 @@ class Runner:
 
     def run(self, chunks: list[Chunk], samplers: Mapping[Sequence, Sampler]) -> list[ChunkResult]:
         """No sequence or sampler changes, so a step that fails can be run again in parts."""
-        positions = torch.tensor([p for chunk in chunks for p in range(chunk.start, chunk.end)], device=self._device)
         segments = [Segment(start, end - start, sequence.blocks) for sequence, start, end in chunks]
-        hidden = self._body.run({HIDDEN: self._embed(chunks)}, segments, self._decoder.rotary.at(positions))
+        hidden = self._body.run({HIDDEN: self._embed(chunks)}, segments, self._rotation(chunks))
 
         results = [ChunkResult() for _ in chunks]
         last_rows, picking, awaiting_token = [], [], []
@@ -56,6 +55,13 @@ class Runner:
             for result, pick in zip(awaiting_token, sample_next(self._decoder.kernels, logits, picking), strict=True):
                 result.token_id, result.score = pick
         return results
+
+    def _rotation(self, chunks: list[Chunk]) -> Rotation:
+        positions = [position for sequence, start, end in chunks for position in sequence.positions(start, end)]
+        alphas = None
+        if any(chunk.sequence.ntk_alpha != 1 for chunk in chunks):
+            alphas = torch.tensor([sequence.ntk_alpha for sequence, start, end in chunks for _ in range(start, end)])
+        return self._decoder.rotary.at(torch.tensor(positions, device=self._device), alphas)
 
     def _embed(self, chunks: list[Chunk]) -> Tensor:
         ids = [token for sequence, start, end in chunks for token in sequence.tokens[start:end]]

@@ -1,0 +1,28 @@
+"""DeepSeek-V2, V2-Lite, V2.5 and Coder-V2."""
+
+from typing import Any
+
+from transformers import PreTrainedTokenizerFast
+
+from manymodal.families.base import Family
+from manymodal.kernels.interface import Kernels
+from manymodal.nn import deepseek
+from manymodal.nn.decoder import BatchedModel
+from manymodal.nn.weights import Weights
+from manymodal.text.tokenizer import Tokenizer
+
+
+class DeepseekV2Family(Family):
+    def read_config(self) -> Any:
+        return deepseek.read_config(self.checkpoint.config)
+
+    def load_tokenizer(self) -> Tokenizer:
+        # The Llama class that the files name would drop spaces, and transformers ignores their add_bos_token.
+        add_bos = self.checkpoint.read_json("tokenizer_config.json").get("add_bos_token", True)
+        return Tokenizer.load(self.checkpoint, PreTrainedTokenizerFast, add_bos_token=add_bos)
+
+    def missing_batched_feature(self) -> str | None:
+        return deepseek.missing_feature(self.text_config)
+
+    def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
+        return BatchedModel(deepseek.load_decoder(self.config, weights, kernels))

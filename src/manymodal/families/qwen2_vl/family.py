@@ -1,0 +1,139 @@
+"""Qwen2-VL's prompt: media at their own resolution, each token with a time, a row and a column."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from pydantic import Field
+from torch import Tensor
+
+from manymodal.core.checkpoint import Checkpoint
+from manymodal.core.prompt import MediaSpan, Position, Prompt
+from manymodal.core.request import Chat, ImagePart, Request, VideoPart
+from manymodal.core.sampling import Sampling
+from manymodal.families.base import Family, FamilyOptions, ModelOptions
+from manymodal.families.qwen2_vl.frames import Bounds, FrameSizer
+from manymodal.families.slots import Filling, Piece, fill_slots
+from manymodal.kernels.interface import Kernels
+from manymodal.media.images import normalised
+from manymodal.nn import llama
+from manymodal.nn.decoder import BatchedModel
+from manymodal.nn.encoders.qwen2_vl import Qwen2VlEncoder, patches_of
+from manymodal.nn.weights import Weights
+from manymodal.text.grounding import Size, read_qwen_boxes
+
+
+class Qwen2VlOptions(ModelOptions):
+    min_pixels: int | None = Field(None, gt=0)
+    max_pixels: int | None = Field(None, ge=28 * 28)  # requests may ask for less, but not for more
+
+
+def _by_part(prompt: Prompt) -> Iterator[list[MediaSpan]]:
+    """A video's spans follow one another directly, while markers stand between parts."""
+    run: list[MediaSpan] = []
+    for span in prompt.media:
+        if run and run[-1].end != span.start:
+            yield run
+            run = []
+        run.append(span)
+    if run:
+        yield run
+
+
+class Qwen2VlFamily(Family):
+    input_kinds = ("text", "image", "video")
+    auto_model_class = "AutoModelForImageTextToText"
+    options_class = Qwen2VlOptions
+    request_fields = ("min_pixels", "max_pixels")
+    markers = tuple(f"<|{name}_{side}|>" for name in ("object_ref", "box", "quad") for side in ("start", "end"))
+
+    def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
+        super().__init__(checkpoint, options)
+        processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder)
+        self._mean, self._deviation = processor.image_mean, processor.image_std
+        vision, cap = self.config.vision_config, self.options.max_pixels
+        self._side = vision.patch_size * vision.spatial_merge_size
+        # Despite their names, these two are areas.
+        default = Bounds(self.options.min_pixels or processor.size.shortest_edge, cap or processor.size.longest_edge)
+        self._sizer = FrameSizer(self.media, self._side, vision.temporal_patch_size, default, cap)
+
+    def build_chat(self, chat: Chat) -> Prompt:
+        slots = {self.config.image_token_id, self.config.video_token_id}
+        ids = self.controls.encode(self.render(chat))
+        prompt = fill_slots(chat, ids, slots, self._fillings(chat), self.context_length)
+        return replace(prompt, positions=self._positions(prompt)) if prompt.media else prompt
+
+    def build_generate_kwargs(self, request: Request, prompt: Prompt) -> Sampling:
+        sampling, asked = super().build_generate_kwargs(request, prompt), request.options
+        # The checkpoint spells "greedy" as top_k 1 and top_p 0.001, which would cancel a client's temperature.
+        if asked.temperature is None or self.generation_config.get("top_k") != 1:
+            return sampling
+        top_k, top_p = 0 if asked.top_k is None else sampling.top_k, 1.0 if asked.top_p is None else sampling.top_p
+        return replace(sampling, top_k=top_k, top_p=top_p)
+
+    def _fillings(self, chat: Chat) -> Iterator[Filling]:
+        def pieces(tensors: Any) -> list[Piece]:
+            return [Piece(frames.shape[2] * frames.shape[3] // self._side**2, frames) for frames in tensors]
+
+        videos = sum(isinstance(part, VideoPart) for part in chat.media)
+        for part in chat.media:
+            if isinstance(part, ImagePart):
+                picture = self._sizer.picture(part)
+                yield Filling(picture.key, pieces(picture.tensors), picture.facts)
+            elif isinstance(part, VideoPart):
+                video = self._sizer.video(part, max(1, self.context_length // 2 // videos))
+                yield Filling(video.key, pieces(video.tensors))
+
+    def _grid(self, spans: list[MediaSpan]) -> tuple[int, int, int]:
+        height, width = spans[0].payload.shape[2:]
+        return len(spans), height // self._side, width // self._side
+
+    def _positions(self, prompt: Prompt) -> list[Position]:
+        positions: list[Position] = []
+        counter = 0
+
+        def count_text_up_to(end: int) -> None:
+            nonlocal counter
+            start, counter = counter, counter + end - len(positions)
+            positions.extend((p, p, p) for p in range(start, counter))
+
+        for spans in _by_part(prompt):
+            count_text_up_to(spans[0].start)
+            times, rows, columns = (range(counter, counter + size) for size in self._grid(spans))
+            positions.extend(itertools.product(times, rows, columns))
+            counter += max(self._grid(spans))
+        count_text_up_to(len(prompt.token_ids))
+        return positions
+
+    def _normalised(self, frames: Tensor) -> Tensor:
+        return normalised(frames, self._mean, self._deviation)
+
+    def read_grounding(self, text: str, picture_size: Size) -> Mapping[str, Any] | None:
+        return read_qwen_boxes(text, picture_size)
+
+    def missing_batched_feature(self) -> str | None:
+        return llama.missing_feature(self.text_config, self.context_length)
+
+    def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
+        nested = "model.language_model.norm.weight" in weights  # as some releases of transformers save it
+        encoder = Qwen2VlEncoder(
+            self.config.vision_config, weights.under("model.visual" if nested else "visual"), kernels
+        )
+        body, tied = "model.language_model" if nested else "model", self.config.tie_word_embeddings
+        decoder = llama.load_decoder(self.text_config, weights, kernels, body=body, tied=tied)
+        return BatchedModel(decoder, lambda frames: encoder(self._normalised(frames)))
+
+    def reference_media_inputs(self, prompt: Prompt) -> Mapping[str, Any]:
+        vision, ids = self.config.vision_config, torch.tensor([prompt.token_ids])
+        # Without the token types, generate uses plain positions and says nothing.
+        inputs = {"mm_token_type_ids": (ids == self.config.image_token_id) + 2 * (ids == self.config.video_token_id)}
+        for kind, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
+            slot = getattr(self.config, f"{kind}_token_id")
+            if parts := [spans for spans in _by_part(prompt) if prompt.token_ids[spans[0].start] == slot]:
+                inputs[name] = torch.cat([patches_of(self._normalised(s.payload), vision) for p in parts for s in p])
+                merge = torch.tensor([1, vision.spatial_merge_size, vision.spatial_merge_size])
+                inputs[f"{kind}_grid_thw"] = torch.tensor([self._grid(spans) for spans in parts]) * merge
+        return inputs

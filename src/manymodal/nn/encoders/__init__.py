@@ -1,0 +1,1 @@
+"""Vision and audio encoders, on the same kernels as the decoder."""
