@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 from hypothesis import settings
 
@@ -33,6 +35,12 @@ def tiny_vision(tmp_path_factory):
     return miniatures.smolvlm(tmp_path_factory.mktemp("vision"))
 
 
+@pytest.fixture(scope="session")
+def miniature(tmp_path_factory):
+    """Gives the folder of a model type's miniature, made once."""
+    return cache(lambda model_type: miniatures.of_type(model_type, tmp_path_factory.mktemp(model_type)))
+
+
 @pytest.fixture(scope="session", params=["batched", "reference"])
 def api(request, tiny_text, tiny_vision):
     """A text and a vision miniature behind a real server, on each engine in turn."""
@@ -45,9 +53,9 @@ def api(request, tiny_text, tiny_vision):
 def scripted_model(tiny_text):
     """Makes a model whose engine plays a script. The script starts as a short reply."""
 
-    def make(folder=tiny_text, max_requests=100, **engine_options):
+    def make(folder=tiny_text, max_requests=100, model_options=None, **engine_options):
         checkpoint = Checkpoint(folder)
-        family = family_for(checkpoint)(checkpoint, FamilyOptions())
+        family = family_for(checkpoint)(checkpoint, FamilyOptions(model_options=model_options or {}))
         engine = ScriptedEngine(family.context_length, **engine_options)
         engine.script = [*family.tokenizer.encode("Hello there"), miniatures.END_IDS[0]]
         return ServedModel("scripted", family, engine, max_requests)

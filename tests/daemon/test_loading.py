@@ -3,7 +3,10 @@
 import json
 import shutil
 
+import httpx
 import pytest
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 from manymodal.core.errors import LoadError
@@ -59,6 +62,23 @@ def test_a_missing_file(folder, name, reason):
         load(folder)
 
 
+@pytest.mark.parametrize(
+    ("kind", "reason"), [(GatedRepoError, "gated.*HF_TOKEN"), (RepositoryNotFoundError, "spelling")]
+)
+def test_a_gated_or_misspelt_hub_id(monkeypatch, kind, reason):
+    def refuse(model, **patterns):
+        raise kind("no", response=httpx.Response(401, request=httpx.Request("GET", "http://127.0.0.1/")))
+
+    monkeypatch.setattr(hub, "snapshot_download", refuse)
+    with pytest.raises(LoadError, match=f"^Cannot load org/name. .*{reason}"):
+        load("org/name")
+
+
+def test_an_option_that_the_family_lacks(tiny_text):
+    with pytest.raises(LoadError, match="Model option max_pixels"):
+        load(tiny_text, model_options={"max_pixels": 5000})
+
+
 def test_a_missing_folder(tmp_path):
     with pytest.raises(LoadError, match="no such folder"):
         load(tmp_path / "absent")
@@ -101,8 +121,6 @@ def test_hardware_that_is_not_there(tiny_text, setting):
 
 
 def test_only_the_files_needed_are_downloaded(tiny_text, tmp_path, monkeypatch):
-    from huggingface_hub.utils import filter_repo_objects
-
     needed = {path.name for path in tiny_text.iterdir()}
     extras = {"pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "trainer_state.json", "modeling.py"}
 

@@ -2,11 +2,12 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
-from manymodal.kernels.interface import NO_TOKEN, Attention, Draw, Heads, Norm, Rotation, Segment
+from manymodal.kernels.interface import NO_TOKEN, Attention, Draw, Heads, Norm, Rotation, Routing, Segment
 from manymodal.kernels.plain import PlainKernels
 from tests.support.outside import unavailable
 
@@ -43,7 +44,7 @@ def assert_close(actual, expected, dtype):
     torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCE[dtype] * float(expected.abs().max()))
 
 
-@pytest.mark.parametrize("activation", ["none", "swiglu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["none", "swiglu", "gelu", "gelu_tanh", "quick_gelu"])
 @pytest.mark.parametrize("norm_kind", [None, "rms", "layer"])
 @pytest.mark.parametrize(("inputs", "outputs"), [(3, 2), (33, 70), (250, 194), (960, 64)])
 def test_linear(kernels, activation, norm_kind, inputs, outputs):
@@ -59,12 +60,73 @@ def test_linear(kernels, activation, norm_kind, inputs, outputs):
 
 def test_activations_survive_huge_inputs(kernels):
     x = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]]).bfloat16().float()
-    for activation in ("swiglu", "gelu_tanh"):
+    for activation in ("swiglu", "gelu", "gelu_tanh", "quick_gelu"):
         results = []
         for k in (kernels, twin):
             (program := k.program(5)).linear("x", "y", k.matrix(torch.ones(2, 1), None, activation))
             results.append(program.run({"x": x}))
         torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("shape", [(3, 10, 36), (16, 64, 48), (5, 33, 7)])
+def test_linear_by_group(kernels, shape):
+    weight, x = noise(*shape), noise(15, shape[0] * shape[2])
+    results = []
+    for k in (kernels, twin):
+        (program := k.program(15)).linear("x", "y", k.matrix(weight))
+        results.append(program.run({"x": x}))
+    assert_close(*results, kernels.dtype)
+
+
+def test_add_normed(kernels):
+    norm, given = Norm(noise(37), 1e-5, noise(37)), {"x": noise(5, 37) + 3, "y": noise(5, 37)}
+    results = []
+    for k in (kernels, twin):
+        (program := k.program(5)).add_normed("x", "y", norm)
+        results.append(program.run(given))
+    assert_close(*results, torch.float32)
+
+
+ROUTINGS = [
+    Routing(7, 2),
+    Routing(12, 3, shared=2, groups=4, chosen_groups=2, scale=16.0),
+    Routing(6, 2, shared=3, gated_shared=True, normalise=True),
+    Routing(
+        12, 4, 1, groups=3, chosen_groups=2, sigmoid=True, normalise=True, scale=2.0, bias=torch.linspace(0, 0.3, 12)
+    ),
+]
+
+
+def experts_programs(routing, *all_kernels, poisoned=()):
+    count, norm = routing.experts + routing.shared, Norm(noise(50), 1e-6)
+    ups, downs = noise(count, 42, 50) / 8, noise(count, 50, 21) / 4
+    ups[list(poisoned)] = math.nan
+    for k in all_kernels:
+        up, down = [k.matrix(w, None, "swiglu") for w in ups], [k.matrix(w) for w in downs]
+        (program := k.program(60)).experts("x", "logits", routing, up, down, norm)
+        yield program
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_experts(kernels, routing):
+    programs = list(experts_programs(routing, kernels, twin))
+    for rows in (1, 5, 60):
+        given = {"x": noise(rows, 50), "logits": torch.randn(rows, routing.experts + routing.gated_shared)}
+        assert_close(*(program.run(given) for program in programs), kernels.dtype)
+
+
+def test_experts_that_were_not_chosen_do_not_run(kernels):
+    for program in experts_programs(Routing(7, 2), kernels, twin, poisoned=range(5)):
+        assert program.run({"x": noise(9, 50), "logits": torch.arange(7.0).repeat(9, 1)}).isfinite().all()
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_rows_of_nans_leave_the_other_rows_experts_alone(kernels, routing):
+    (program,) = experts_programs(routing, kernels)
+    x, logits = noise(60, 50), torch.randn(60, routing.experts + routing.gated_shared)
+    expected = program.run({"x": x[:1], "logits": logits[:1]}).clone()
+    x[1:], logits[1:] = math.nan, math.nan
+    assert program.run({"x": x, "logits": logits})[:1].equal(expected)
 
 
 def test_lookup_reads_rows_back_from_a_packed_matrix(kernels):
@@ -83,18 +145,23 @@ def attention_program(kernels, spec, blocks=40):
 @pytest.mark.parametrize(
     "heads", [Heads(1, 1, 2), Heads(15, 5, 64), Heads(7, 1, 20), Heads(2, 2, 72), Heads(26, 2, 128)]
 )
-@pytest.mark.parametrize("variant", ["plain", "rotated and normed", "half rotated", "bidirectional"])
+@pytest.mark.parametrize("variant", ["plain", "rotated and normed", "half rotated", "bidirectional", "latent"])
 def test_paged_attention(kernels, heads, variant):
     norms = [Norm(noise(heads.size) / 4 + 1, 1e-6) if variant == "rotated and normed" else None for _ in range(2)]
+    if variant == "latent":
+        heads, norms = replace(heads, latent=True), [None, Norm(noise(heads.size // 2) / 4 + 1, 1e-6)]
     spec = Attention(heads, heads.size**-0.5, variant != "bidirectional", *norms)
     programs = [attention_program(k, spec) for k in (kernels, twin)]
-    pairs = {"rotated and normed": heads.size // 2, "half rotated": heads.size // 4}.get(variant)
+    pairs = {"rotated and normed": heads.size // 2, "half rotated": heads.size // 4, "latent": heads.size // 4}.get(
+        variant
+    )
     scattered = random.Random(0).sample(range(40), 39)
     tables, past = [scattered[index::3] for index in range(3)], [0, 0, 0]
     for counts in [(1, 16, 37), (1, 1, 1), (15, 1, 100), (1, 31, 1), (1, 1, 1)]:
         segments = [Segment(*fields) for fields in zip(past, counts, tables, strict=True)]
+        scale = torch.rand(sum(counts)) + 0.5 if variant == "half rotated" else None
         angles = torch.randn(sum(counts), pairs or 0)
-        given = ({"qkv": noise(sum(counts), heads.qkv_width)}, segments, Rotation(angles.cos(), angles.sin()))
+        given = ({"qkv": noise(sum(counts), heads.qkv_width)}, segments, Rotation(angles.cos(), angles.sin(), scale))
         assert_close(*(program.run(*given) for program in programs), kernels.dtype)
         past = [done + count for done, count in zip(past, counts, strict=True)]
 

@@ -11,6 +11,7 @@ import pytest
 from manymodal.core.errors import InvalidRequest
 from manymodal.media import fetch as fetching
 from manymodal.media.fetch import FetchPolicy, fetch, is_public
+from manymodal.media.loader import MediaLoader
 
 DATA = bytes(range(250, 256)) * 11 + b"x"
 ENCODED = base64.b64encode(DATA).decode()
@@ -90,6 +91,40 @@ def test_files_are_refused_alike_whether_or_not_they_exist(tmp_path):
     for url in (str(present), present.as_uri(), (tmp_path / "absent").as_uri()):
         with pytest.raises(InvalidRequest, match=r"^here: only data:, http: and https: URLs are accepted\.$"):
             fetch(url, "here", ALLOWED)
+
+
+def test_an_allowed_folder_holds_against_dots_and_symlinks(tmp_path):
+    (folder := tmp_path / "media").mkdir()
+    (inside := folder / "a b.png").write_bytes(DATA)
+    (outside := tmp_path / "media-private").write_bytes(DATA)
+    (folder / "link").symlink_to(outside)
+    policy = FetchPolicy(local_folder=folder)
+    assert fetch(inside.as_uri(), "here", policy) == fetch(str(inside), "here", policy) == DATA
+    messages = set()
+    for url in (
+        outside,
+        folder / "link",
+        f"{folder}/../media-private",
+        f"{folder.as_uri()}/%2e%2e/media-private",
+        folder,
+    ):
+        with pytest.raises(InvalidRequest) as raised:
+            fetch(str(url), "here", policy)
+        messages.add(raised.value.message)
+    with pytest.raises(InvalidRequest) as raised:
+        fetch(str(folder / "absent"), "here", policy)
+    assert messages == {raised.value.message}
+
+
+def test_a_url_whose_content_changes_gives_the_new_content(mock, monkeypatch):
+    def load():
+        return loader.load([f"{mock.url}/file"], "here", None, lambda data: ([], data))
+
+    loader = MediaLoader(ALLOWED)
+    first = load()
+    assert load() is first
+    monkeypatch.setitem(globals(), "DATA", b"changed")
+    assert (load().facts, load().key == first.key) == (b"changed", False)
 
 
 def test_which_addresses_count_as_public():

@@ -1,10 +1,9 @@
-"""Every family, on each engine and set of kernels, against transformers."""
+"""The families that transformers runs, on each engine and set of kernels, against transformers."""
 
 import pytest
 
 from manymodal.core.request import RawPrompt
-from manymodal.families.registry import FAMILIES
-from tests.support import miniatures
+from tests.support import miniatures, published
 from tests.support.http import serving, user
 from tests.support.oracle import Oracle, assert_matches, our_chat
 from tests.support.pictures import drawing, image_part
@@ -16,7 +15,7 @@ PICTURE_QUESTIONS = [
     ["Compare ", drawing("blue", size=(20, 300)), " with ", drawing("green", "square", (90, 90))],
     ["No picture"],
 ]
-BATCHED_TEXT = ["llama", "llama3", "mistral", "qwen2", "qwen3"]
+BATCHED_TEXT = ["llama", "llama3", "mistral", "qwen2", "qwen3", "qwen3_moe"]
 BATCHED_VISION = ["idefics3", "smolvlm"]
 each_path = pytest.mark.parametrize(
     "settings", [{"engine": "batched"}, {"engine": "batched", "kernels": "plain"}, {"engine": "reference"}], ids=str
@@ -29,15 +28,18 @@ def assert_agrees(model, oracle, questions, **options):
         assert_matches(job, outputs, oracle.generate(parts, **options))
 
 
-def test_every_registered_family_has_a_miniature_here():
-    assert set(FAMILIES) <= {*BATCHED_TEXT, *BATCHED_VISION}
-
-
 @each_path
 @pytest.mark.parametrize("kind", BATCHED_TEXT)
 def test_text_families(tmp_path, kind, settings):
     folder = miniatures.text_model(tmp_path, kind)
     assert_agrees(load(folder, **settings), Oracle(folder), QUESTIONS)
+
+
+@each_path
+@pytest.mark.parametrize("model_type", ["deepseek_v2", "qwen2_moe"])
+def test_published_layouts_that_transformers_reads_too(tmp_path, model_type, settings):
+    folder = published.MAKERS[model_type](tmp_path)
+    assert_agrees(load(folder, dtype="float32", **settings), Oracle(folder), QUESTIONS)
 
 
 @each_path

@@ -1,20 +1,71 @@
-"""The published layouts, against outputs from an independent implementation."""
+"""The published layouts, against outputs from independent implementations."""
 
+import json
+import shutil
 import subprocess
 import sys
 
 import pytest
+from safetensors.torch import load_file
 
 from tests.support.http import serving
 from tests.support.outside import shared
+from tests.support.published import write_shards
 from tests.support.running import load
 
+IN_TRANSFORMERS = ["deepseek-v2", "deepseek-v2-lite", "qwen2-audio", "qwen2-moe", "qwen2-vl", "qwen2.5", "qwen3"]
+ALL = [*IN_TRANSFORMERS, "cogagent", "deepseek-vl2", "deepseek-vl2-small", "deepseek-vl2-tiny", "qwen-chat"]
 
-@pytest.mark.parametrize("engine", ["batched", "reference"])
-@pytest.mark.parametrize("name", ["qwen2.5", "qwen3"])
-def test_every_case_passes_when_sent_together(name, engine):
-    folder = shared(f"checkpoints/{name}")
-    with serving(load(folder, name, dtype="float32", engine=engine)) as api:
-        command = [shared("checkpoints/check.py"), "--url", f"{api.url}/v1", "--model", name, "--together"]
-        result = subprocess.run([sys.executable, *command, folder / "cases.json"], capture_output=True, text=True)
+
+def assert_passes(folder, cases, **settings):
+    with serving(load(folder, dtype="float32", **settings)) as api:
+        command = [shared("checkpoints/check.py"), "--url", f"{api.url}/v1", "--model", "tiny", "--together", cases]
+        result = subprocess.run([sys.executable, *command], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+@pytest.mark.parametrize("name", ALL)
+def test_every_case_passes_when_sent_together(name, kernels):
+    folder = shared(f"checkpoints/{name}")
+    assert_passes(folder, folder / "cases.json", engine="batched", kernels=kernels)
+
+
+@pytest.mark.parametrize("name", IN_TRANSFORMERS)
+def test_every_case_passes_on_the_reference_engine(name):
+    folder = shared(f"checkpoints/{name}")
+    assert_passes(folder, folder / "cases.json", engine="reference")
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_every_case_passes_from_shards(name, tmp_path):
+    folder = shared(f"checkpoints/{name}")
+    for path in folder.iterdir():
+        if path.suffix != ".safetensors":
+            shutil.copyfile(path, tmp_path / path.name)
+    write_shards(tmp_path, load_file(folder / "model.safetensors").items(), 300_000)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert_passes(tmp_path, folder / "cases.json", engine="batched")
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_bfloat16_answers_close_to_float32(name):
+    folder = shared(f"checkpoints/{name}")
+    with serving(load(folder)) as api:
+        assert "bfloat16" in api.model.engine.description
+        for case in json.loads((folder / "cases.json").read_text())["cases"]:
+            is_chat = "messages" in case["request"]
+            reply = (api.chat if is_chat else api.complete)(**case["request"], logprobs=1)
+            scores = reply["choices"][0]["logprobs"]
+            first = scores["content"][0]["logprob"] if is_chat else scores["token_logprobs"][0]
+            assert reply["usage"]["prompt_tokens"] == case["prompt_tokens"]
+            # transformers in bfloat16 moves these by up to 0.56, where a router changes its mind.
+            assert first == pytest.approx(case["logprobs"][0], abs=0.56)
+
+
+def test_cogagents_other_rule_for_image_positions(tmp_path):
+    folder = shared("checkpoints/cogagent")
+    suite = json.loads((folder / "cases.json").read_text())
+    suite["cases"] = [case | case["if_shared_image_position"] for case in suite["cases"]]
+    (cases := tmp_path / "cases.json").write_text(json.dumps(suite))
+    assert_passes(folder, cases, model_options={"image_positions": "shared"})

@@ -5,13 +5,13 @@ import threading
 import openai
 import pytest
 
-from tests.protocol.helpers import last_prompt, say, turn
 from tests.support import miniatures, tokenizers
 from tests.support.http import CHAT, COMPLETIONS, content, error_of, serving, user, validate
 from tests.support.miniatures import CONTEXT
 from tests.support.outside import shared
 from tests.support.pictures import drawing, image_part
 from tests.support.running import wait_until
+from tests.support.scripting import last_prompt, say, turn
 
 TOOL = {"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}
 
@@ -120,7 +120,10 @@ def test_nulls_empty_lists_and_unknown_keys_count_as_absent(api):
         ({"tools": [TOOL], "parallel_tool_calls": False}, "parallel_tool_calls"),
         ({"tools": [{"type": "function", "function": {"name": "look", "strict": True}}]}, "tools"),
         ({"model": "vision", "tools": [TOOL]}, "tools"),
-        ({"functions": [TOOL["function"]]}, "functions"),
+        ({"model": "vision", "functions": [TOOL["function"]]}, "functions"),
+        ({"functions": [TOOL["function"]], "function_call": {"name": "look"}}, "function_call"),
+        ({"platform": "WIN"}, "platform"),
+        ({"model": "vision", "messages": [user([image_part(drawing("red"), max_pixels=9999)])]}, "max_pixels"),
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"guided_regex": "a+"}, "guided_regex"),
         ({"best_of": 3}, "best_of"),
@@ -128,7 +131,7 @@ def test_nulls_empty_lists_and_unknown_keys_count_as_absent(api):
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         ({"messages": [user(["Look", image_part(drawing("red"))])]}, "messages[0].content[1]"),
-        ({"messages": [user([{"type": "input_audio", "input_audio": {}}])]}, "messages[0].content[0]"),
+        ({"messages": [user([{"type": "input_audio", "input_audio": {"data": "AAAA"}}])]}, "messages[0].content[0]"),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_refused_by_name(api, fields, param):

@@ -4,11 +4,11 @@ import threading
 
 import pytest
 
-from tests.protocol.helpers import say
 from tests.support import miniatures, tokenizers
 from tests.support.http import content, deltas, serving, user
 from tests.support.miniatures import END_IDS
 from tests.support.running import wait_until
+from tests.support.scripting import say
 
 
 def answer(api, **fields):

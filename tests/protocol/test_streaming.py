@@ -9,10 +9,10 @@ import openai
 import pytest
 
 from manymodal.server import generation
-from tests.protocol.helpers import say
 from tests.support.http import CHAT, COMPLETIONS, content, data_events, deltas, error_of, serving, user
 from tests.support.pictures import drawing, image_part
 from tests.support.running import wait_until
+from tests.support.scripting import say
 
 both_routes = pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
 

@@ -5,7 +5,7 @@ import json
 import torch
 import transformers as tf
 
-from tests.support import tokenizers
+from tests.support import published, tokenizers
 
 CONTEXT = 512
 VOCABULARY = 437
@@ -39,6 +39,14 @@ TEXT_CONFIGS = {
     "mistral": lambda: tf.MistralConfig(**_DECODER),
     "qwen2": lambda: tf.Qwen2Config(**_DECODER, rope_parameters={"rope_type": "yarn", "factor": 4.0} | _STRETCHED),
     "qwen3": lambda: tf.Qwen3Config(**_DECODER, head_dim=20, tie_word_embeddings=True),
+    "qwen3_moe": lambda: tf.Qwen3MoeConfig(
+        **_DECODER,
+        num_experts=6,
+        num_experts_per_tok=2,
+        moe_intermediate_size=20,
+        norm_topk_prob=True,
+        mlp_only_layers=[0],
+    ),
     "windowed": lambda: tf.MistralConfig(**_DECODER, sliding_window=8),
     "gpt2": lambda: tf.GPT2Config(
         vocab_size=VOCABULARY, n_embd=32, n_layer=2, n_head=2, n_positions=CONTEXT, bos_token_id=0, eos_token_id=2
@@ -90,3 +98,9 @@ def llava(folder):
         vision_config=tf.CLIPVisionConfig(**_TOWER), text_config=tf.LlamaConfig(**_DECODER), image_token_index=3
     )
     return _save_random(tf.AutoModelForImageTextToText, config, folder)
+
+
+def of_type(model_type, folder):
+    if model_type in published.MAKERS:
+        return published.MAKERS[model_type](folder)
+    return smolvlm(folder, model_type) if model_type in ("idefics3", "smolvlm") else text_model(folder, model_type)
