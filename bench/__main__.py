@@ -1,6 +1,7 @@
 """Runs the workloads against the daemon and every installed peer, in alternating rounds, and prints ratios."""
 
 import argparse
+import signal
 import statistics
 import sys
 from collections import defaultdict
@@ -31,6 +32,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=[peer.name for peer in RIVALS])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the running server is stopped too
 
     wanted = [peer for peer in RIVALS if args.peers is None or peer.name in args.peers]
     peers = [peer for peer in wanted if peer.is_installed]

@@ -94,6 +94,12 @@ def test_a_checkpoints_own_code_is_never_run(folder):
     assert not (folder / "ran").exists()
 
 
+def test_a_chat_template_that_does_not_parse(folder):
+    (folder / "chat_template.jinja").write_text("{% if %}")
+    with pytest.raises(LoadError, match="syntax error on line 1"):
+        load(folder)
+
+
 def test_a_model_made_for_another_job(folder):
     edit_config(folder, architectures=["LlamaForSequenceClassification"])
     with pytest.raises(LoadError, match="not a causal language model"):

@@ -1,5 +1,6 @@
 """Neighbours, caches and preemption never change an answer."""
 
+import threading
 from dataclasses import replace
 
 import psutil
@@ -70,13 +71,16 @@ def test_a_picture_is_encoded_once_whatever_comes_before_it(vision):
 
 
 def test_embeddings_in_use_are_kept_past_the_caches_budget():
-    calls = []
-    cache = MediaCache(lambda payload: calls.append(payload) or torch.zeros(1, 4), recent_bytes=16)
+    calls, done = [], threading.Semaphore(0)
+    cache = MediaCache(lambda payload: calls.append(payload) or torch.zeros(1, 4), done.release, recent_bytes=16)
     spans = [MediaSpan(0, 1, bytes([index]), index) for index in range(3)]
     for _ in range(2):
         cache.hold(spans)
         for span in spans * 2:
-            cache.embeddings(span)
+            if span.key not in cache:
+                cache.start_encoding(span)
+                done.acquire()
+                assert cache.collect() is None
         cache.release(spans)
     assert calls == [0, 1, 2, 0, 1]
 

@@ -56,18 +56,20 @@ def test_equal_prompts_that_arrive_together_are_computed_once():
 
 
 def test_the_prefix_cache_tells_pictures_apart():
-    scheduler = Scheduler(BlockPool(99), LIMITS)
+    scheduler = Scheduler(BlockPool(99), LIMITS, encoded_media={b"a", b"b"})
     cached = [
         prefilled(scheduler, [1] * 70, [MediaSpan(20, 30, key, None)]).cached_tokens for key in (b"a", b"b", b"a")
     ]
     assert cached == [0, 16, 64]
 
 
-def test_a_step_runs_the_encoder_at_most_once():
-    scheduler = Scheduler(BlockPool(99), LIMITS, encoded_media={b"known"})
-    spans = [MediaSpan(start, 8, key, None) for start, key in [(2, b"new"), (12, b"known"), (22, b"newer")]]
-    sequence = added(scheduler, [1] * 40, spans)
-    assert step(scheduler) == {sequence: 22}
+def test_prefill_waits_at_media_that_is_not_encoded_yet():
+    scheduler = Scheduler(BlockPool(99), LIMITS, encoded := {b"known"})
+    sequence = added(scheduler, [1] * 40, [MediaSpan(2, 8, b"known", None), new := MediaSpan(22, 8, b"new", None)])
+    assert [step(scheduler) for _ in range(2)] == [{sequence: 22}, {}]
+    assert scheduler.awaited_media(sequence) == new
+    encoded.add(b"new")
+    assert step(scheduler) == {sequence: 18}
 
 
 def test_a_prompt_that_needs_scores_skips_the_cache():

@@ -1,4 +1,5 @@
 import pytest
+from PIL import Image
 
 from manymodal.core.request import RawPrompt, Request
 from tests.support.http import error_of, user
@@ -30,9 +31,16 @@ def test_images_are_tiled_unless_there_are_three_or_detail_is_low(api):
     assert lengths(api, image_part(drawing("red", size=(999, 333)), detail="low")) == [ONE_TILE]
 
 
-def test_a_strip_is_padded_and_a_sliver_refused(api):
+def test_strips_are_padded_and_even_a_sliver_is_seen(api):
     assert lengths(api, image_part(drawing("red", size=(20, 300)))) == [3 * 4 + 1 + 6 * 4]
-    assert "too thin" in error_of(api.post(messages=[user([image_part(drawing("red", size=(10000, 10)))])]))["message"]
+    lengths(api, image_part(Image.new("RGB", (10000, 10), "red")))
+    assert [int(view[0].max()) for view in last_job(api).prompt.media[0].payload] == [255, 255]
+
+
+def test_merged_messages_keep_their_own_images(api):
+    api.chat(messages=[user(["first", WIDE]), user(["second", WIDE])])
+    assert "<|User|>: \nfirst\n\n\nsecond" in last_prompt(api).replace("<image>", "")
+    assert "first\n\n<image>" in last_prompt(api)
 
 
 def test_turns_that_the_format_lacks_are_merged_in_place(api):

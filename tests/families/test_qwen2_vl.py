@@ -44,6 +44,16 @@ def test_sizes_that_cannot_be_honoured(api, options, param):
     assert error_of(api.post(messages=[user([image_part(PHOTO, **options)])]))["param"] == param
 
 
+def test_a_size_past_the_context_is_refused_before_resizing(scripted_family):
+    response = scripted_family("qwen2_vl").post(messages=[user([image_part(PHOTO, min_pixels=2**31)])])
+    assert error_of(response)["code"] == "context_length_exceeded"
+
+
+def test_qwens_other_options_are_refused_and_not_ignored(api):
+    part = {"type": "video", "video": url_of(video([9])), "video_start": 1}
+    assert "video_start" in error_of(api.post(messages=[user([part])]))["message"]
+
+
 def test_awkward_shapes(api):
     assert lengths(api, image_part(drawing("red", size=(20, 300)))) == [11]
     huge = url_of(encoded(Image.new("L", (8000, 6000)), "JPEG"))
@@ -86,7 +96,7 @@ def test_an_hour_of_video_is_sampled_to_the_budget_from_start_to_end(api):
     url = url_of(video([second * 250 // 3600 for second in range(3600)], fps=1))
     tokens = lengths(api, {"type": "video_url", "video_url": url})
     assert len(tokens) == 32
-    assert sum(tokens) <= api.model.family.context_length / 2
+    assert sum(tokens) == 32 * 140  # half the context at 128 tokens a pair, rounded up to whole rows and columns
     levels = [float(frame.float().mean()) for span in last_job(api).prompt.media for frame in span.payload]
     assert levels == pytest.approx([index * 249 / 63 for index in range(64)], abs=4)
 

@@ -3,6 +3,7 @@ import pytest
 
 from manymodal.core.errors import InvalidRequest
 from manymodal.media.audio import decode_audio
+from manymodal.media.time_limit import TimeLimit
 from tests.support.clips import compressed, tone, video, wav
 
 
@@ -49,6 +50,30 @@ def test_channels_are_averaged(channels):
 def test_what_is_no_usable_clip_is_refused(make, reason):
     with pytest.raises(InvalidRequest, match=f"^here: .*{reason}"):
         decode_audio(make(), "here", 16000)
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"), [("wav", "pcm_s16le"), ("mp3", "mp3"), ("flac", "flac"), ("mp4", "aac"), ("webm", "libopus")]
+)
+def test_a_cut_off_file_is_refused(format, codec):
+    data = compressed(tone(5, rate=48000), 48000, format, codec)
+    with pytest.raises(InvalidRequest, match=r"cut short|not a whole"):
+        decode_audio(data[: len(data) * 6 // 10], "here", 16000)
+
+
+def test_a_streamed_wav_and_joined_mp3s_are_whole():
+    data = wav(tone(2))
+    assert_is_the_tone(data[:4] + b"\xff" * 4 + data[8:40] + b"\xff" * 4 + data[44:])
+    half = compressed(tone(1, rate=48000), 48000, "mp3", "mp3")
+    assert len(decode_audio(half + half + bytes(500), "here", 16000)) / 16000 == pytest.approx(2, abs=0.1)
+
+
+def test_decoding_stops_when_the_request_has_been_given_up():
+    with (limit := TimeLimit()).applied():
+        decode_audio(wav(tone(1)), "here", 16000)
+        limit.cancelled = True
+        with pytest.raises(InvalidRequest, match="120 s"):
+            decode_audio(wav(tone(1)), "here", 16000)
 
 
 def test_a_playlist_cannot_name_other_files(tmp_path, monkeypatch):

@@ -60,6 +60,10 @@ def test_each_format_decodes(format):
     assert np.abs(decoded(drawing("red"), format)[192, 256] - [255, 0, 0]).max() < 8
 
 
+def test_unreadable_metadata_does_not_spoil_a_picture():
+    assert decoded(drawing("red"), "WEBP", exif=b"Exif\0\0junk", lossless=True)[192, 256].tolist() == [255, 0, 0]
+
+
 def png_declaring(width, height):
     data = bytearray(encoded(Image.new("1", (1, 1))))
     data[16:24] = struct.pack(">II", width, height)

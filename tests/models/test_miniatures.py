@@ -2,6 +2,7 @@
 
 import pytest
 
+from manymodal.core.errors import InvalidRequest
 from manymodal.core.request import RawPrompt
 from tests.support import miniatures, published
 from tests.support.http import serving, user
@@ -66,6 +67,15 @@ def test_what_batched_lacks_goes_to_reference_with_a_log_line(tmp_path, caplog, 
 def test_any_other_image_text_model_runs_on_reference(tmp_path):
     folder = miniatures.llava(tmp_path)
     assert_agrees(load(folder), Oracle(folder, vision=True), PICTURE_QUESTIONS)
+
+
+@pytest.mark.parametrize("make", [miniatures.qwen2_5_vl, lambda folder: miniatures.llava(folder, template=None)])
+def test_a_model_with_a_video_processor_or_no_template_still_sees_pictures(tmp_path, make):
+    model = load(make(tmp_path))
+    red, blue = (alone(model, greedy(model, our_chat([drawing(colour), "What?"]))) for colour in ("red", "blue"))
+    assert red[0].score != blue[0].score
+    with pytest.raises(InvalidRequest, match="200 times"):
+        greedy(model, our_chat([drawing("red", size=(20000, 3))]))
 
 
 @pytest.mark.parametrize("make", [miniatures.smolvlm, miniatures.llava])

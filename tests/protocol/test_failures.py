@@ -1,11 +1,14 @@
 """One request cannot harm another, and nothing hangs."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
+import httpx
 import pytest
 
-from tests.support.http import COMPLETIONS, content, error_of, serving, user
+from tests.support.http import CHAT, COMPLETIONS, content, data_events, error_of, serving, user
 from tests.support.pictures import drawing, image_part
 from tests.support.running import is_idle, load, wait_until
 
@@ -32,22 +35,72 @@ def batched(tiny_vision):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("n", [1, 6])  # six is more than a batch, so some leave while queued
-def test_work_stops_and_memory_is_freed_when_a_client_leaves(batched, monkeypatch, stream, n):
+@pytest.mark.parametrize("n", [1, 6])
+def test_work_stops_and_memory_is_freed_when_clients_leave(batched, monkeypatch, stream, n):
     steps = slowed(batched.model.engine, monkeypatch)
-    with batched.open_socket(stream=stream, n=n, **ENDLESS):
-        wait_until(lambda: len(steps) >= 3)
+    with ExitStack() as clients:
+        for _ in range(5):  # more than a batch, so some leave while queued
+            clients.enter_context(batched.open_socket(stream=stream, n=n, **ENDLESS))
+        wait_until(lambda: len(steps) >= 3 and batched.model.engine.scheduler.waiting)
     wait_until(lambda: is_idle(batched.model.engine) and batched.model.requests_in_flight == 0)
     assert len(steps) < ENDLESS["max_tokens"] / 2
 
 
-def test_a_client_that_leaves_during_prefill_ends_it(batched, monkeypatch):
-    steps = slowed(batched.model.engine, monkeypatch)
-    pictures = [image_part(drawing((shade, 0, 0))) for shade in range(7)]  # 35 tiles, one a step
-    with batched.open_socket(messages=[user(pictures)]):
-        wait_until(lambda: steps)
+def held_encoder(api, monkeypatch):
+    """The encoder waits for the returned gate. The list gets an entry for each tile that it starts."""
+    media, gate, started = api.model.engine.runner.media, threading.Event(), []
+    encode = media._encode
+    monkeypatch.setattr(media, "_encode", lambda tile: (started.append(tile), gate.wait(30), encode(tile))[-1])
+    return gate, started
+
+
+def test_text_is_served_while_a_picture_is_encoded_and_leaving_ends_the_prefill(batched, monkeypatch):
+    gate, started = held_encoder(batched, monkeypatch)
+    with batched.open_socket(messages=[user([image_part(drawing("red"))])]):
+        wait_until(lambda: started)
+        assert batched.chat(ignore_eos=True)["usage"]["completion_tokens"] == 8
     wait_until(lambda: is_idle(batched.model.engine))
-    assert len(steps) < 35
+    gate.set()
+    batched.chat()
+    assert len(started) == 1  # of five
+
+
+def test_an_encoder_that_raises_or_stalls_fails_only_those_who_need_it(tiny_vision, monkeypatch):
+    picture = {"messages": [user([image_part(drawing("red"))])]}
+    with serving(load(tiny_vision, stall_timeout=2)) as api:
+        with monkeypatch.context() as patch:
+            patch.setattr(api.model.engine.runner.media, "_encode", lambda tile: 1 / 0)
+            assert "ZeroDivisionError" in error_of(api.post(**picture), 500)["message"]
+        gate, _ = held_encoder(api, monkeypatch)
+        assert "--stall-timeout" in error_of(api.post(**picture), 500)["message"]
+        assert api.post().status_code == 200
+        gate.set()
+        wait_until(lambda: api.model.engine.runner.media.busy_seconds is None)
+        assert api.post(**picture).status_code == 200
+
+
+def test_a_request_with_many_choices_leaves_room_for_others(batched, monkeypatch):
+    steps = slowed(batched.model.engine, monkeypatch)
+    with batched.open_socket(n=64, **ENDLESS):
+        wait_until(lambda: steps)
+        batched.chat(max_tokens=2)
+        assert len(steps) < ENDLESS["max_tokens"] / 2
+
+
+def test_requests_that_outlast_a_shutdown_get_an_error(tiny_text, monkeypatch):
+    monkeypatch.setattr("manymodal.server.app._DRAIN_SECONDS", 0.2)
+    with ThreadPoolExecutor(2) as pool:
+        with serving(load(tiny_text)) as api:
+            slowed(api.model.engine, monkeypatch)
+            whole, stream = (
+                pool.submit(
+                    httpx.post, api.url + CHAT, json=api.body(CHAT, ENDLESS | {"stream": stream}), trust_env=False
+                )
+                for stream in (False, True)
+            )
+            wait_until(lambda: len(api.model.engine.scheduler.running) == 2)
+        assert error_of(whole.result(), 503)["code"] == "engine_unavailable"
+        assert "shut down" in data_events(stream.result().text)[-1]
 
 
 def test_the_reference_engine_stops_when_a_client_leaves(tiny_text):

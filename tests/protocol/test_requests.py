@@ -109,7 +109,10 @@ def test_nulls_empty_lists_and_unknown_keys_count_as_absent(api):
     extras = {"tools": [], "user": "u", "metadata": {"a": "b"}, "store": True, "novelty": {"deep": [1]}}
     plain = content(api.chat(temperature=0))
     assert content(api.chat(temperature=0, messages=[message], **dict.fromkeys(nulls.split()), **extras)) == plain
-    assert content(api.chat(temperature=0, stop=[], tools=None, response_format={"type": "text"})) == plain
+    assert (
+        content(api.chat(temperature=0, stop=[], tools=None, response_format={"type": "text", "json_schema": None}))
+        == plain
+    )
 
 
 @pytest.mark.parametrize(
@@ -188,7 +191,9 @@ def test_tool_history_reaches_the_template_whole(scripted):
     def call(arguments):
         return {"id": "1", "type": "function", "function": {"name": "look", "arguments": arguments}}
 
-    calls = turn("assistant", None, tool_calls=[call('{"city": "北京"}'), call('{"path": "a')])
+    calls = turn(
+        "assistant", None, tool_calls=[call('{"city": "北京"}'), call('{"path": "a'), call('{"half": "\\ud83d"}')]
+    )
     scripted.chat(messages=[user("Go"), calls, turn("tool", "sunny", tool_call_id="1")], tools=[TOOL])
     for expected in ('"arguments": {"city": "北京"}', "path", "sunny", '"parameters"'):
         assert expected in last_prompt(scripted)
@@ -210,11 +215,19 @@ def test_a_prompt_past_the_context_is_refused_before_any_stream_opens(api, strea
         api.post(messages=[user("word " * CONTEXT)], stream=stream),
         api.post(COMPLETIONS, prompt=[[9], [9] * (CONTEXT + 1)], stream=stream),
         api.post(model="vision", messages=[user(pictures)], stream=stream),
-        api.post(model="vision", messages=[user(pictures * 9)], stream=stream),
+        api.post(model="vision", messages=[user(pictures * 7)], stream=stream),
     ):
         error = error_of(response)
         assert error["code"] == "context_length_exceeded"
         assert error["message"].startswith(f"This model's maximum context length is {CONTEXT} tokens")
+
+
+def test_a_vast_prompt_is_refused_without_tokenizing_all_of_it(scripted, monkeypatch):
+    tokenizer, sizes = scripted.model.family.tokenizer, []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **options: sizes.append(len(text)) or encode(text, **options))
+    assert error_of(scripted.post(messages=[user("word " * 2_000_000)]))["code"] == "context_length_exceeded"
+    assert sum(sizes) <= 100_000
 
 
 def test_a_huge_max_tokens_runs_to_the_end_of_the_context(api):

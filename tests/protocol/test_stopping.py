@@ -56,6 +56,13 @@ def test_characters_split_across_tokens_arrive_whole(scripted_model, tmp_path, t
             assert text.startswith(answer(api, max_tokens=limit)[0])
 
 
+def test_an_added_run_of_space_marks_is_spaces(scripted_model, tmp_path):
+    (tokenizer := tokenizers.sentencepiece_like()).add_tokens(["\u2581" * 4])
+    with serving(scripted_model(miniatures.text_model(tmp_path, tokenizer=tokenizer))) as api:
+        say(api, "Hello", tokenizer.convert_tokens_to_ids("\u2581" * 4), "there")
+        assert answer(api) == ("Hello     there", "stop")
+
+
 def test_a_sentencepiece_completion_keeps_its_leading_space(scripted_model, tmp_path):
     with serving(scripted_model(miniatures.text_model(tmp_path, tokenizer=tokenizers.sentencepiece_like()))) as api:
         say(api, "there")

@@ -34,14 +34,16 @@ def audio_part(samples):
     return {"type": "input_audio", "input_audio": {"data": base64.b64encode(wav(samples)).decode(), "format": "wav"}}
 
 
-def video(levels, fps=10, format="mp4", codec="libx264", size=(64, 48), rotation=0):
+def video(levels, fps=10, format="mp4", codec="libx264", size=(64, 48), rotation=0, times=None):
     """A frame of flat grey for each level."""
     with av.open(buffer := io.BytesIO(), "w", format) as container:
         stream = container.add_stream(codec, fps, width=size[0], height=size[1], pix_fmt="yuv420p", gop_size=10)
         if rotation:
             stream.set_display_rotation(rotation)
-        for level in levels:
+        for index, level in enumerate(levels):
             pixels = np.full((size[1], size[0], 3), level, np.uint8)
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            frame.pts = times[index] if times else index
+            container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
     return buffer.getvalue()

@@ -84,19 +84,30 @@ def smolvlm(folder, model_type="idefics3"):
     return _save_random(tf.AutoModelForImageTextToText, config, folder)
 
 
-def llava(folder):
+def llava(folder, template=tokenizers.WITH_IMAGES):
     images = tf.CLIPImageProcessorPil(size={"shortest_edge": 48}, crop_size={"height": 48, "width": 48})
     tf.LlavaProcessor(
         images,
-        tokenizers.byte_level(tokenizers.WITH_IMAGES),
+        tokenizers.byte_level(template),
         patch_size=8,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
-        chat_template=tokenizers.WITH_IMAGES,
+        chat_template=template,
     ).save_pretrained(folder)
     config = tf.LlavaConfig(
         vision_config=tf.CLIPVisionConfig(**_TOWER), text_config=tf.LlamaConfig(**_DECODER), image_token_index=3
     )
+    return _save_random(tf.AutoModelForImageTextToText, config, folder)
+
+
+def qwen2_5_vl(folder):
+    """A model of no family of ours, whose processor has a video part."""
+    stated = json.loads((published.qwen2_vl(folder) / "config.json").read_text())
+    for path in folder.glob("model*"):
+        path.unlink()
+    vision = {"depth": 2, "hidden_size": 40, "intermediate_size": 56, "num_heads": 2, "out_hidden_size": 48}
+    del stated["model_type"]
+    config = tf.Qwen2_5_VLConfig(**stated | {"vision_config": vision | {"fullatt_block_indexes": [1]}})
     return _save_random(tf.AutoModelForImageTextToText, config, folder)
 
 

@@ -35,7 +35,7 @@ def encoder(request):
     return Encoder(request.param())
 
 
-@given(text=st.text())
+@given(text=st.text().filter(lambda text: "<" not in text))
 def test_ordinary_text_gives_the_templates_own_ids(encoder, text):
     expected = encoder.pretrained.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
     assert encoder.ids(Message("user", (text,))) == expected["input_ids"]

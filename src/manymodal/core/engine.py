@@ -29,6 +29,7 @@ class Engine(Protocol):
     name: str
     description: str  # device, dtype, kernels and cache, for the operator
     context_length: int
+    choices_at_once: int  # how many of one request's choices to give it, so that other requests get a turn
 
     def generate(self, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Output, None]:
         """Yield outputs until one has a finish reason. Closing the generator cancels the work."""

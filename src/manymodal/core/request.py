@@ -1,6 +1,6 @@
 """What a client asks for, in no dialect's spelling."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -85,6 +85,11 @@ class Chat:
     def images(self) -> list[ImagePart]:
         return [part for part in self.media if isinstance(part, ImagePart)]
 
+    def texts(self) -> Iterator[str]:
+        yield from map(str, (*self.tools, *self.template_variables.values()))
+        for message in self.messages:
+            yield from (message.text, message.name or "", *(call.name + call.arguments for call in message.tool_calls))
+
 
 @dataclass(frozen=True)
 class RawPrompt:
@@ -93,6 +98,10 @@ class RawPrompt:
     content: str | Sequence[int]
     add_special_tokens: bool = True
     echo: bool = False
+
+    def texts(self) -> Iterator[str]:
+        if isinstance(self.content, str):
+            yield self.content
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from manymodal.core.errors import InvalidRequest
 from manymodal.core.events import TokenLogprob
@@ -32,7 +32,9 @@ class CompletionBody(GenerationBody):
         list[str | list[int]],
         PlainValidator(_as_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
     ]
-    logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
+    logprobs: Annotated[int | None, BeforeValidator(lambda x: None if x is False else x)] = Field(
+        None, ge=0, le=MAX_ALTERNATIVES
+    )
     echo: bool = False
     add_special_tokens: bool = True
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from manymodal.core.errors import InvalidRequest, Unsupported
 from manymodal.core.request import AudioPart, ImagePart, Part, Sizing, VideoPart
@@ -10,6 +10,16 @@ from manymodal.dialects.body import Fields
 
 MAX_FRAMES = 768
 
+_NOT_HONOURED = (
+    "nframes",
+    "min_frames",
+    "max_frames",
+    "video_start",
+    "video_end",
+    "total_pixels",
+    "resized_height",
+    "resized_width",
+)
 # The fields that may hold each type's content.
 _CARRIERS = {
     "text": ("text",),
@@ -39,6 +49,14 @@ class _Options(PixelBounds):
 
     detail: Literal["auto", "low", "high", "original"] | None = None
     fps: float | None = Field(None, gt=0, le=1000)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_qwens_other_options(cls, data: Any) -> Any:
+        for name in _NOT_HONOURED if isinstance(data, dict) else ():
+            if data.get(name) is not None:
+                raise ValueError(f"'{name}' is not supported; min_pixels, max_pixels, detail and fps are")
+        return data
 
 
 class _Source(_Options):

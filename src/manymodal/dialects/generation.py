@@ -11,7 +11,7 @@ from manymodal.dialects.body import Body, Fields
 
 MAX_ALTERNATIVES = 20
 
-# Fields of OpenAI's and vLLM's that would change the answer and that we cannot honour,
+# Fields of OpenAI's and of other servers that would change the answer and that we cannot honour,
 # each with the values that ask for nothing.
 _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
@@ -35,6 +35,9 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "num_beams": (1,),
     "length_penalty": (1,),
+    "repeat_penalty": (1,),
+    "no_repeat_ngram_size": (0,),
+    "max_new_tokens": (),
     "typical_p": (1,),
     "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
@@ -87,6 +90,8 @@ class GenerationBody(Body):
 
     def _options(self, *, max_tokens: int | None, logprobs: int | None) -> Options:
         for name, value in (self.model_extra or {}).items():
+            if isinstance(value, dict):
+                value = {key: item for key, item in value.items() if item is not None}
             if name in _UNSUPPORTED and value != [] and value not in _UNSUPPORTED[name]:
                 raise Unsupported(f"'{name}' would change the answer, and is not supported here.", name)
         if self.best_of not in (1, self.n):

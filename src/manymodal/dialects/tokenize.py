@@ -1,12 +1,12 @@
 """The bodies of POST /tokenize and POST /detokenize."""
 
-from pydantic import StrictInt
+from pydantic import Field, StrictInt
 
 from manymodal.dialects.body import Body
 
 
 class TokenizeBody(Body):
-    prompt: str
+    prompt: str = Field(max_length=2_000_000)
     add_special_tokens: bool = True
 
 

@@ -59,6 +59,7 @@ def failure(error: BaseException) -> ApiError:
 class WorkerEngine(ABC):
     name: str
     description: str
+    choices_at_once = 1
 
     def __init__(self, context_length: int, stall_timeout: float) -> None:
         self.context_length = context_length
@@ -110,9 +111,18 @@ class WorkerEngine(ABC):
 
     def close(self) -> None:
         self._closed.set()
-        self._inbox.put(None)
+        self._wake()
         self._fail_open_jobs(EngineUnavailable(_STOPPED))
         self._thread.join(timeout=10)
+
+    def _wake(self) -> None:
+        self._inbox.put(None)
+
+    def _wait_for_news(self) -> None:
+        """Sleep until a job comes or `_wake` is called, but not so long that a departure goes unnoticed."""
+        with contextlib.suppress(queue.Empty):
+            if job := self._inbox.get(timeout=min(0.1, self._stall_timeout / 4)):
+                self._add(job)
 
     def _note_progress(self) -> None:
         self._last_progress = time.monotonic()

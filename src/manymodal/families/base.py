@@ -78,9 +78,11 @@ class Family:
 
     def build_inputs(self, request: Request) -> Prompt:
         """Tokens and media. This blocks, and needs no weights."""
-        given = request.input
+        given, param = request.input, request.input_param
+        if self.tokenizer.surely_exceeds(given.texts(), self.context_length):
+            raise ContextLengthExceeded(self.context_length, "more than twice as many", param)
         prompt = self.build_chat(self._checked(given)) if isinstance(given, Chat) else self._build_raw(given)
-        length, param = len(prompt.token_ids), request.input_param
+        length = len(prompt.token_ids)
         if length == 0:
             raise InvalidRequest("The prompt is empty, and this model adds no start token of its own.", param)
         if length > self.context_length:

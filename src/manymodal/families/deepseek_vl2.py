@@ -1,6 +1,7 @@
 """DeepSeek-VL2: tiny, small and full."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from PIL import Image, ImageOps
@@ -75,13 +76,13 @@ class DeepseekVl2Family(DeepseekV2Family):
     def _encode_turns(self, chat: Chat) -> list[int]:
         """The makers tokenize each piece by itself, and put a message's images before its text."""
         pretrained, encode, escape = self.tokenizer.pretrained, self.controls.encode, self.controls.escape
-        turns = fit_turns(chat.messages, _TURNS)
+        turns = fit_turns((replace(m, parts=(*m.media, m.text)) for m in chat.messages), _TURNS)
         if turns[-1].role != "user" and chat.ending != "continue":
             raise InvalidRequest("The last message must be the user's, or one to be continued.", "messages")
         ids = [pretrained.bos_token_id]
         for turn in turns:
             if turn.role == "user":
-                body = ("<image>\n" * len(turn.media) + escape(turn.text)).strip()
+                body = "".join(escape(part) if isinstance(part, str) else "<image>\n" for part in turn.parts).strip()
                 first, *others = f"<|User|>: {body}\n\n<|Assistant|>:".split("<image>")
                 ids += encode(first) + [token for piece in others for token in (self._slot, *encode(piece))]
             elif turn.media:
@@ -99,7 +100,7 @@ class DeepseekVl2Family(DeepseekV2Family):
         def prepare(data: bytes) -> tuple[list[Tensor], Size]:
             image = decode_image(data, part.where)
             canvas = _best_canvas(image.size, self._candidates) if tiled else tile
-            return [self._fitted(image, size, part.where) for size in (tile, canvas)], image.size
+            return [self._fitted(image, size) for size in (tile, canvas)], image.size
 
         picture = self.media.load([part.url], part.where, tiled, prepare)
         side = -(-(vision.image_size // vision.patch_size) // self.config.projector_config.downsample_ratio)
@@ -108,12 +109,11 @@ class DeepseekVl2Family(DeepseekV2Family):
             picture.key, [Piece(side * (side + 1) + 1 + rows * (columns + 1), picture.tensors)], picture.facts
         )
 
-    def _fitted(self, image: Image.Image, size: Size, where: str) -> Tensor:
-        try:
-            return pixels_of(ImageOps.pad(image, size, color=tuple(int(level * 255) for level in self._mean)))
-        except ValueError:
-            reason = f"{where}: a {image.width} x {image.height} image is too thin for this model."
-            raise InvalidRequest(reason, where) from None
+    def _fitted(self, image: Image.Image, size: Size) -> Tensor:
+        scale = min(size[0] / image.width, size[1] / image.height)
+        if min(image.size) * scale < 1:  # ImageOps.pad would round a sliver away and return only padding
+            image = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
+        return pixels_of(ImageOps.pad(image, size, color=tuple(int(level * 255) for level in self._mean)))
 
     def read_grounding(self, text: str, picture_size: Size) -> Mapping[str, Any] | None:
         return read_deepseek_boxes(text, picture_size)

@@ -1,5 +1,6 @@
 """Any other image-text model that transformers loads, prepared by its own processor."""
 
+import contextlib
 import hashlib
 import threading
 from collections.abc import Mapping
@@ -11,12 +12,14 @@ from PIL import Image
 from torch import Tensor
 
 from manymodal.core.checkpoint import Checkpoint
-from manymodal.core.errors import InvalidRequest
+from manymodal.core.errors import InvalidRequest, Unsupported
 from manymodal.core.prompt import MediaSpan, Prompt
 from manymodal.core.request import Chat
 from manymodal.families.base import Family, FamilyOptions
+from manymodal.families.processors import load_processor
 from manymodal.media.images import decode_image
 
+_MOST_ASPECT_RATIO = 200
 _LOW_DETAIL_SIZE = (512, 512)
 
 
@@ -25,7 +28,7 @@ class ImageTextFamily(Family):
     auto_model_class = "AutoModelForImageTextToText"
 
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
-        self._processor = transformers.AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        self._processor = load_processor(checkpoint.folder)
         self._processor_lock = threading.Lock()
         super().__init__(checkpoint, options)
         # The processor tokenizes for itself. Each escape comes out of it as one id, to be replaced afterwards.
@@ -39,18 +42,38 @@ class ImageTextFamily(Family):
         return {"default": source} if isinstance(source, str) else dict(source or super().template_sources())
 
     def build_chat(self, chat: Chat) -> Prompt:
-        rendered, digest, images = self.render(chat), hashlib.sha256(), []
+        digest, images = hashlib.sha256(), []
         for part in chat.images:
             data = self.media.fetch(part.url, part.where)
             digest.update(hashlib.sha256(data).digest() + bytes([part.sizing.low_detail]))
             images.append(image := decode_image(data, part.where))
+            if max(image.size) > _MOST_ASPECT_RATIO * min(image.size):  # processors enlarge by the short side
+                reason = f"{part.where}: one side of the image may be at most {_MOST_ASPECT_RATIO} times the other."
+                raise InvalidRequest(reason, part.where)
             if part.sizing.low_detail:
                 image.thumbnail(_LOW_DETAIL_SIZE)
-        inputs = self._restore_typed_text(self._process(rendered, images))
+        bare = self.template is None and bool(images)
+        inputs = self._process_bare(chat, images) if bare else self._process(self.render(chat), images)
+        inputs = self._restore_typed_text(inputs)
         ids = inputs.pop("input_ids")[0].tolist()
         inputs.pop("attention_mask", None)
         media = [MediaSpan(0, len(ids), digest.digest(), inputs)] if inputs else []
         return Prompt(ids, media, opens_reply=chat.ending == "reply")
+
+    def _process_bare(self, chat: Chat, images: list[Image.Image]) -> dict[str, Any]:
+        """A model with no chat template, such as PaliGemma, takes pictures and one text."""
+        if len(chat.messages) > 1 or chat.messages[0].role != "user" or chat.tools:
+            raise Unsupported("This model has no chat template, so it takes a single user message.", "messages")
+        text, slot = (
+            self.controls.escape(chat.messages[0].text),
+            str(getattr(self._processor, "image_token", None) or ""),
+        )
+        # Some processors add the placeholders themselves, and the others expect them in the text.
+        with contextlib.suppress(InvalidRequest):
+            inputs = self._process(text, images)
+            if not slot or self._processor.tokenizer.convert_tokens_to_ids(slot) in inputs["input_ids"]:
+                return inputs
+        return self._process(slot * len(images) + text, images)
 
     def _process(self, rendered: str, images: list[Image.Image]) -> dict[str, Any]:
         bos = self._processor.tokenizer.bos_token

@@ -1,7 +1,6 @@
 """Opens audio and video files with FFmpeg, which may read nothing but the bytes it is given."""
 
 import io
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,8 +9,8 @@ from av.container import InputContainer
 
 from manymodal.core.errors import InvalidRequest
 from manymodal.media.images import MAX_PIXELS
+from manymodal.media.truncation import is_cut_short
 
-DECODE_SECONDS = 120
 # No playlist format is here, since a playlist names other files and URLs.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,gif,ogg,wav,w64,mp3,flac,aac,aiff,caf,amr,au"
 _OPEN_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
@@ -20,15 +19,6 @@ DECODER_OPTIONS = {"max_pixels": str(MAX_PIXELS)}
 
 class Unusable(Exception):
     """Says why, in words that complete a sentence."""
-
-
-class Deadline:
-    def __init__(self) -> None:
-        self._end = time.monotonic() + DECODE_SECONDS
-
-    def check(self) -> None:
-        if time.monotonic() > self._end:
-            raise Unusable(f"decoding it took more than {DECODE_SECONDS} s")
 
 
 @contextmanager
@@ -43,6 +33,8 @@ def opened(data: bytes, where: str, kind: str) -> Iterator[InputContainer]:
             if not streams or streams[0].codec_context is None:
                 raise Unusable(f"the file has no {kind} stream in a known codec")
             reason = f"the {kind} is damaged or cut short"
+            if is_cut_short(data):
+                raise Unusable(f"the {kind} file is cut short: its header promises more bytes")
             yield container
         return
     except Unusable as error:

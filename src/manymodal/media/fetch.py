@@ -12,6 +12,7 @@ from urllib.request import url2pathname
 import httpx
 
 from manymodal.core.errors import InvalidRequest
+from manymodal.media.time_limit import check_time
 
 _MAX_REDIRECTS = 5
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
@@ -42,6 +43,7 @@ def is_public(address: str) -> bool:
 
 
 def fetch(url: str, where: str, policy: FetchPolicy) -> bytes:
+    check_time(where)
     url = url.strip()
     try:
         if url[:5].lower() == "data:":

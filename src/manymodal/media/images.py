@@ -6,24 +6,36 @@ from collections.abc import Sequence
 import numpy as np
 import pillow_heif
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
 from manymodal.core.errors import InvalidRequest
+from manymodal.media.time_limit import check_time
 
 MAX_PIXELS = 80_000_000
 # Pillow knows many more, some by running outside programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
 pillow_heif.register_heif_opener()
 
 
 def decode_image(data: bytes, where: str) -> Image.Image:
+    check_time(where)
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        return _to_rgb(ImageOps.exif_transpose(image))
+        return _upright(image)
     except Image.DecompressionBombError:
         reason = f"the image has more than {MAX_PIXELS:,} pixels"
     except UnidentifiedImageError:
@@ -33,11 +45,24 @@ def decode_image(data: bytes, where: str) -> Image.Image:
     raise InvalidRequest(f"{where}: {reason}.", where)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's exif_transpose also rewrites the other tags, and fails on the odd ones that cameras leave."""
+    image.load()
+    try:
+        turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # unreadable metadata says nothing about the pixels
+        turn = None
+    return to_rgb(image) if turn is None else to_rgb(image).transpose(turn)
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion would clip these to white or black.
         levels = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = 65535 if image.mode.startswith("I;16") else max(float(levels.max()), 1)
+        # Only 16-bit files say what white is. For the others, take the smallest usual scale that holds them.
+        highest = float(levels.max())
+        scales = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+        white = next((scale for scale in scales if highest <= scale), highest)
         image = Image.fromarray((levels / white * 255).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

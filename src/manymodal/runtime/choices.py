@@ -7,7 +7,9 @@ from contextlib import aclosing
 from manymodal.core.events import Event, Finish
 
 
-async def merge_choices(streams: Sequence[AsyncGenerator[Event, None]]) -> AsyncGenerator[tuple[int, Event], None]:
+async def merge_choices(
+    streams: Sequence[AsyncGenerator[Event, None]], at_once: int
+) -> AsyncGenerator[tuple[int, Event], None]:
     """Choices first appear in order, which clients rely on. The first error ends them all."""
     if len(streams) == 1:
         async with aclosing(streams[0]) as events:
@@ -16,11 +18,12 @@ async def merge_choices(streams: Sequence[AsyncGenerator[Event, None]]) -> Async
         return
 
     merged: asyncio.Queue[tuple[int, Event] | Exception] = asyncio.Queue()
+    places = asyncio.Semaphore(at_once)
     appeared = [asyncio.Event() for _ in streams]
 
     async def pump(index: int) -> None:
         try:
-            async with aclosing(streams[index]) as events:
+            async with places, aclosing(streams[index]) as events:
                 async for event in events:
                     if index:
                         await appeared[index - 1].wait()

@@ -16,7 +16,7 @@ def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.empty(1, device=name).device
+        return torch.empty(1, device=name).zero_().cpu().to(name).device
     except Exception as error:
         raise LoadError(f"--device {name} cannot be used: {str(error).splitlines()[0][:200]}") from error
 

@@ -14,6 +14,7 @@ from manymodal.core.prompt import Prompt
 from manymodal.core.request import Chat, Request
 from manymodal.core.sampling import Sampling
 from manymodal.families.base import Family
+from manymodal.media.time_limit import TimeLimit
 from manymodal.runtime.choices import merge_choices
 
 # Apart, so that slow downloads cannot keep plain text waiting.
@@ -49,12 +50,17 @@ class ServedModel:
         """Every refusal comes from here, before any reply has begun."""
         has_media = any(isinstance(request.input, Chat) and request.input.media for request in requests)
         threads = _MEDIA_THREADS if has_media else _TEXT_THREADS
-        return await asyncio.get_running_loop().run_in_executor(threads, self._build_choices, requests)
+        limit = TimeLimit()
+        try:
+            return await asyncio.get_running_loop().run_in_executor(threads, self._build_choices, requests, limit)
+        finally:
+            limit.cancelled = True
 
-    def _build_choices(self, requests: Sequence[Request]) -> list[Choice]:
+    def _build_choices(self, requests: Sequence[Request], limit: TimeLimit) -> list[Choice]:
         choices = []
         for request in requests:
-            prompt = self.family.build_inputs(request)
+            with limit.applied():
+                prompt = self.family.build_inputs(request)
             sampling = self.family.build_generate_kwargs(request, prompt)
             choices += [(prompt, replace(sampling, choice=index)) for index in range(request.options.n)]
         return choices
@@ -62,6 +68,6 @@ class ServedModel:
     async def stream(self, choices: Sequence[Choice]) -> AsyncGenerator[tuple[int, Event], None]:
         """Each choice's events, with its index. Closing the generator cancels them all."""
         streams = [self.family.build_streaming_iter(self.engine, prompt, sampling) for prompt, sampling in choices]
-        async with aclosing(merge_choices(streams)) as events:
+        async with aclosing(merge_choices(streams, self.engine.choices_at_once)) as events:
             async for event in events:
                 yield event

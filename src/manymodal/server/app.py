@@ -1,5 +1,7 @@
 """Builds the application and the uvicorn server that runs it."""
 
+import socket
+import threading
 from importlib.metadata import version
 
 import uvicorn
@@ -16,6 +18,21 @@ _DRAIN_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 75
 
 
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, catalog: Catalog) -> None:
+        super().__init__(config)
+        self._catalog = catalog
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Requests that outlast the drain get an error, where uvicorn would cut them off."""
+        deadline = threading.Timer(_DRAIN_SECONDS, self._catalog.close)
+        deadline.start()
+        try:
+            await super().shutdown(sockets)
+        finally:
+            deadline.cancel()
+
+
 def create_server(catalog: Catalog, api_key: str | None = None) -> uvicorn.Server:
     app = FastAPI(title="manymodal", version=version("manymodal"), docs_url=None, redoc_url=None)
     app.state.catalog = catalog
@@ -25,6 +42,6 @@ def create_server(catalog: Catalog, api_key: str | None = None) -> uvicorn.Serve
         app.add_middleware(RequireKey, key=api_key)
     AppStatus.disable_automatic_graceful_drain()  # it would cut running streams at the first signal
     config = uvicorn.Config(
-        app, log_level="warning", timeout_keep_alive=_KEEP_ALIVE_SECONDS, timeout_graceful_shutdown=_DRAIN_SECONDS
+        app, log_level="warning", timeout_keep_alive=_KEEP_ALIVE_SECONDS, timeout_graceful_shutdown=_DRAIN_SECONDS + 5
     )
-    return uvicorn.Server(config)
+    return _Server(config, catalog)

@@ -5,7 +5,7 @@ import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response
 from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.types import Receive, Scope, Send
 
@@ -64,9 +64,16 @@ class GenerationResponse(Response):
             async with aclosing(self._model.stream(choices)) as collected:
                 async for index, event in collected:
                     self._reply.collect(index, event)
-            return JSONResponse(self._reply.whole(), headers=headers)
+            body = await asyncio.to_thread(self._whole_body)
+            return Response(body, headers=headers, media_type="application/json")
         except Exception as error:
             return error_response(as_api_error(error))
+
+    def _whole_body(self) -> str:
+        """A choice at a time, because one long call to the encoder would keep the GIL from the event loop."""
+        reply = self._reply.whole()
+        choices = ",".join(map(_encode, reply.pop("choices")))
+        return f'{_encode(reply)[:-1]},"choices":[{choices}]}}'
 
     async def _server_sent_events(self, choices: Sequence[Choice]) -> AsyncGenerator[bytes, None]:
         try:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from manymodal.core.checkpoint import Checkpoint
-from manymodal.core.errors import InvalidRequest, Unsupported
+from manymodal.core.errors import InvalidRequest, LoadError, Unsupported
 from manymodal.core.request import Chat, Message, Part, Role, ToolCall
 from manymodal.text.control_tokens import ControlTokens
 from manymodal.text.tokenizer import Tokenizer
@@ -45,6 +46,7 @@ def _parsed_arguments(arguments: str) -> Any:
     """Templates encode arguments themselves. Cut-off ones stay text, as clients replay them every turn."""
     try:
         parsed = json.loads(arguments or "{}")
+        json.dumps(parsed, ensure_ascii=False).encode()  # half a surrogate pair cannot be tokenized
     except (ValueError, RecursionError):
         return arguments
     return parsed if isinstance(parsed, dict) else arguments
@@ -92,6 +94,8 @@ class ChatTemplate:
     def _probe(self, chat: Chat) -> str:
         try:
             return self._render(chat)
+        except TemplateSyntaxError as error:
+            raise LoadError(f"The chat template has a syntax error on line {error.lineno}: {error.message}") from error
         except Exception:
             return ""
 

@@ -15,6 +15,16 @@ _TOKEN = re.compile(
 )
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "'": "'", '"': '"', "\\": "\\"}
 _CONSTANTS = {"True": True, "False": False, "None": None}
+_REQUIRED = {
+    **{name: {"box"} for name in ("CLICK", "DOUBLE_CLICK", "RIGHT_CLICK", "HOVER")},
+    **{f"SCROLL_{way}": {"box", "step_count"} for way in ("UP", "DOWN", "LEFT", "RIGHT")},
+    **{f"KEY_{move}": {"key"} for move in ("PRESS", "DOWN", "UP")},
+    "TYPE": {"box", "text"},
+    "GESTURE": {"actions"},
+    "QUOTE_TEXT": {"box", "output"},
+    "QUOTE_CLIPBOARD": {"output"},
+    "LLM": {"prompt", "output"},
+}
 _SENSITIVITY = {"<<敏感操作>>": True, "<<一般操作>>": False}
 
 
@@ -23,6 +33,10 @@ class _Parser:
 
     def __init__(self, text: str, size: Size) -> None:
         self._text, self._size, self._at = text, size, 0
+
+    @property
+    def rest(self) -> str:
+        return self._text[self._at :]
 
     def _take(self) -> str:
         if not (match := _TOKEN.match(self._text, self._at)):
@@ -53,6 +67,8 @@ class _Parser:
             value = self._value(depth + 1)
             arguments[key] = self._box(value) if key == "box" else value
             self._skip(",")
+        if not arguments.keys() >= _REQUIRED.get(name, set()):
+            raise ValueError
         return {"name": name, "arguments": arguments}
 
     def _value(self, depth: int) -> Any:
@@ -75,7 +91,7 @@ class _Parser:
 
     def _box(self, value: Any) -> list[int]:
         box = value[0] if isinstance(value, list) and len(value) == 1 else value
-        if not (isinstance(box, list) and len(box) == 4 and all(type(x) is int and x >= 0 for x in box)):
+        if not (isinstance(box, list) and len(box) == 4 and all(type(x) is int and 0 <= x <= _SCALE for x in box)):
             raise ValueError
         return in_pixels(box, _SCALE, self._size)
 
@@ -86,8 +102,9 @@ def read_gui_reply(text: str, size: Size) -> Json | None:
     boxes: list[Json] = [{"label": None, "box": in_pixels(box, _SCALE, size)} for box in BOX.findall(before)]
     if not line:
         return grounding(size, boxes)
+    parser = _Parser(text[line.start(1) :], size)
     try:
-        action = _Parser(text[line.start(1) :], size).call()
+        action = parser.call()
     except ValueError:  # cut short or malformed: half an action must not be carried out
         return grounding(size, boxes)
     if box := action["arguments"].get("box"):
@@ -95,5 +112,5 @@ def read_gui_reply(text: str, size: Size) -> Json | None:
         boxes.append({"label": label if isinstance(label, str) else None, "box": box})
     described = ACTION_LINE.search(before)
     action["description"] = described[1].strip() if described else None
-    action["sensitive"] = _SENSITIVITY.get(text.rstrip().rpartition("\n")[2].strip())
+    action["sensitive"] = next((verdict for mark, verdict in _SENSITIVITY.items() if mark in parser.rest), None)
     return grounding(size, boxes, action)

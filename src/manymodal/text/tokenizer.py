@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, as text to ids and ids to bytes."""
 
 import codecs
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from transformers import AutoTokenizer
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
 
+_SLICE_CHARACTERS = 100_000
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -60,6 +62,15 @@ class Tokenizer:
         # The batch call releases the GIL.
         return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
+    def surely_exceeds(self, texts: Iterable[str], tokens: int) -> bool:
+        """Tokenizing takes about 200 bytes a character, so a vast text is sized up in slices first."""
+        text = "".join(texts)
+        if len(text) <= _SLICE_CHARACTERS * 4:
+            return False
+        slices = (text[start : start + _SLICE_CHARACTERS] for start in range(0, len(text), _SLICE_CHARACTERS))
+        counts = itertools.accumulate(len(self.encode(part)) for part in slices)
+        return any(count > 2 * tokens for count in counts)
+
     def piece(self, token_id: int, *, first: bool = False) -> bytes:
         """A token's bytes. SentencePiece drops the leading space of a text's `first` token."""
         if first:
@@ -69,7 +80,8 @@ class Tokenizer:
         return self._pieces[token_id]
 
     def _find_piece(self, token_id: int, after: list[int]) -> bytes:
-        if token_id in self.added:
+        # SentencePiece vocabularies add runs of their space mark, which the decoder must turn into spaces.
+        if token_id in self.added and (self._byte_level or token_id in self.special_ids):
             return self.added[token_id].content.encode()
         if self.backend:
             spelling = self.backend.id_to_token(token_id)

@@ -1,7 +1,9 @@
 """The batched engine's step: plan the work, run it, record the results."""
 
 from manymodal.core.engine import Output
+from manymodal.core.errors import GenerationFailed
 from manymodal.engines.batched.blocks import BlockPool
+from manymodal.engines.batched.media_cache import MediaCache
 from manymodal.engines.batched.runner import ChunkResult, Runner
 from manymodal.engines.batched.scheduler import Chunk, Scheduler, StepLimits
 from manymodal.engines.batched.sequence import Sequence
@@ -20,7 +22,8 @@ class BatchedEngine(WorkerEngine):
         assert context_length <= cache_blocks * BLOCK_TOKENS
         self._cache_blocks = cache_blocks
         self._limits = limits
-        self.runner = Runner(model, cache_blocks, limits)
+        self.runner = Runner(model.decoder, cache_blocks, limits, MediaCache(model.encode_media, self._wake))
+        self.choices_at_once = max(1, limits.sequences // 2)
         self._reset()
         kernels = model.decoder.kernels
         self.description = (
@@ -51,11 +54,35 @@ class BatchedEngine(WorkerEngine):
     def _advance(self) -> bool:
         for sequence in [sequence for sequence, job in self._jobs.items() if job.abandoned]:
             self._remove(sequence)
-        if self._jobs:
-            chunks = self.scheduler.plan()
-            assert chunks, "requests are waiting, but none can be scheduled"
+        self._collect_media()
+        chunks = self.scheduler.plan()
+        media = self.runner.media
+        if media.busy_seconds is None:
+            for span in filter(None, map(self.scheduler.awaited_media, self.scheduler.running)):
+                media.start_encoding(span)
+                break
+        if chunks:
             deliver(self._step(chunks))
+        elif self._jobs:
+            assert media.busy_seconds is not None, "requests are waiting, but none can be scheduled"
+            self._wait_for_news()
         return bool(self._jobs)
+
+    def _collect_media(self) -> None:
+        """Fails only the requests that need what the encoder failed at, or is stuck on."""
+        media, running = self.runner.media, self.scheduler.running
+        if failed := media.collect():
+            key, error = failed
+            victims = [sequence for sequence in running if any(span.key == key for span in sequence.media)]
+            deliver([(self._remove(sequence), failure(error)) for sequence in victims])
+        elif (media.busy_seconds or 0) > self._stall_timeout:
+            stuck = GenerationFailed(
+                f"The media encoder has been at one input for over {self._stall_timeout:g} s (--stall-timeout). "
+                "A smaller picture or a lower max_pixels would be quicker."
+            )
+            deliver(
+                [(self._remove(sequence), stuck) for sequence in list(filter(self.scheduler.awaited_media, running))]
+            )
 
     def _step(self, chunks: list[Chunk]) -> list[Delivery]:
         try:

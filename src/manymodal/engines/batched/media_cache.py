@@ -1,7 +1,11 @@
-"""Keeps encoders' outputs, so that each picture is encoded once."""
+"""Encodes media beside the step loop, so that streams keep moving, and keeps the results, so that it is done once."""
 
-from collections.abc import Iterable
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
+import torch
 from cachetools import LRUCache
 from torch import Tensor
 
@@ -11,17 +15,33 @@ from manymodal.nn.decoder import MediaEncoder
 _RECENT_BYTES = 256 << 20
 
 
+@dataclass
+class _Run:
+    key: bytes
+    started: float = field(default_factory=time.monotonic)
+    outcome: Tensor | BaseException | None = None
+
+
 class MediaCache:
     """What unfinished requests use is always kept, however large. The rest is kept while it is recent."""
 
-    def __init__(self, encode: MediaEncoder | None, recent_bytes: int = _RECENT_BYTES) -> None:
+    def __init__(
+        self, encode: MediaEncoder | None, wake: Callable[[], None], recent_bytes: int = _RECENT_BYTES
+    ) -> None:
         self._encode = encode
+        self._wake = wake
+        self._run: _Run | None = None
         self._users: dict[bytes, int] = {}
         self._in_use: dict[bytes, Tensor] = {}
         self._recent: LRUCache[bytes, Tensor] = LRUCache(recent_bytes, getsizeof=lambda x: x.nbytes)
 
     def __contains__(self, key: object) -> bool:
         return key in self._in_use
+
+    @property
+    def busy_seconds(self) -> float | None:
+        """How long the encoder has been at its present piece, or None if it is free."""
+        return time.monotonic() - self._run.started if self._run else None
 
     def clear(self) -> None:
         for table in (self._users, self._in_use, self._recent):
@@ -38,16 +58,41 @@ class MediaCache:
             self._users[span.key] -= 1
             if self._users[span.key] == 0:
                 del self._users[span.key]
-                embeddings = self._in_use.pop(span.key, None)
-                if embeddings is not None and embeddings.nbytes <= self._recent.maxsize:
-                    self._recent[span.key] = embeddings
+                if span.key in self._in_use:
+                    self._keep(span.key, self._in_use.pop(span.key))
 
     def embeddings(self, span: MediaSpan) -> Tensor:
-        """The span must be held."""
-        if span.key not in self._in_use:
+        return self._in_use[span.key]
+
+    def start_encoding(self, span: MediaSpan) -> None:
+        """The encoder must be free. `wake` is called when it has finished."""
+        self._run = _Run(span.key)
+        threading.Thread(target=self._work, args=(self._run, span), name="media encoder", daemon=True).start()
+
+    def collect(self) -> tuple[bytes, BaseException] | None:
+        """Take in a finished piece. If it failed, return its key and the error."""
+        if not (run := self._run) or run.outcome is None:
+            return None
+        self._run = None
+        if isinstance(run.outcome, BaseException):
+            return run.key, run.outcome
+        self._keep(run.key, run.outcome)
+        return None
+
+    def _keep(self, key: bytes, embeddings: Tensor) -> None:
+        if key in self._users:
+            self._in_use[key] = embeddings
+        elif embeddings.nbytes <= self._recent.maxsize:
+            self._recent[key] = embeddings
+
+    @torch.inference_mode()
+    def _work(self, run: _Run, span: MediaSpan) -> None:
+        try:
             assert self._encode is not None, "this model has no media encoder"
             embeddings = self._encode(span.payload)
             if len(embeddings) != span.length:
                 raise ValueError(f"the encoder made {len(embeddings)} embeddings for {span.length} tokens")
-            self._in_use[span.key] = embeddings.clone()
-        return self._in_use[span.key]
+            run.outcome = embeddings
+        except BaseException as error:
+            run.outcome = error
+        self._wake()

@@ -13,7 +13,7 @@ from manymodal.engines.batched.sequence import Sequence
 from manymodal.engines.sampler import Sampler, sample_next, score_tokens
 from manymodal.kernels.interface import Rotation, Segment
 from manymodal.nn.blocks import HIDDEN
-from manymodal.nn.decoder import BatchedModel
+from manymodal.nn.decoder import Decoder
 
 _SCORED_AT_ONCE = 48
 
@@ -26,12 +26,12 @@ class ChunkResult:
 
 
 class Runner:
-    def __init__(self, model: BatchedModel, cache_blocks: int, limits: StepLimits) -> None:
-        self._decoder = model.decoder
-        self._device = model.decoder.kernels.device
-        self._body = model.decoder.body_program(limits.sequences + limits.prefill_tokens, cache_blocks)
-        self._head = model.decoder.head_program(max(limits.sequences, _SCORED_AT_ONCE))
-        self.media = MediaCache(model.encode_media)
+    def __init__(self, decoder: Decoder, cache_blocks: int, limits: StepLimits, media: MediaCache) -> None:
+        self._decoder = decoder
+        self._device = decoder.kernels.device
+        self._body = decoder.body_program(limits.sequences + limits.prefill_tokens, cache_blocks)
+        self._head = decoder.head_program(max(limits.sequences, _SCORED_AT_ONCE))
+        self.media = media
 
     def run(self, chunks: list[Chunk], samplers: Mapping[Sequence, Sampler]) -> list[ChunkResult]:
         """No sequence or sampler changes, so a step that fails can be run again in parts."""

@@ -5,6 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from manymodal.core.prompt import MediaSpan
 from manymodal.engines.batched.blocks import BlockPool
 from manymodal.engines.batched.sequence import Sequence, blocks_for
 from manymodal.kernels.interface import BLOCK_TOKENS
@@ -51,9 +52,18 @@ class Scheduler:
         """One token for every stream, then as much prefill as the limits allow."""
         self._make_room()
         self._admit()
-        streams = [self._chunk(sequence, 1) for sequence in self.running if sequence.pending == 1]
+        streams = [
+            self._chunk(sequence, 1)
+            for sequence in self.running
+            if sequence.pending == 1 and not self.awaited_media(sequence)
+        ]
         limits = self._limits
         return streams + self._plan_prefill(limits.prefill_tokens_beside_streams if streams else limits.prefill_tokens)
+
+    def awaited_media(self, sequence: Sequence) -> MediaSpan | None:
+        """The first span that the sequence has yet to pass and that is not encoded."""
+        ahead = sequence.media_in(sequence.computed, sequence.prompt_length)
+        return next((span for span in ahead if span.key not in self._encoded_media), None)
 
     def commit(self, chunk: Chunk) -> None:
         """Record that a chunk's keys and values are in the cache."""
@@ -93,18 +103,12 @@ class Scheduler:
             self._reuse_cached_blocks(sequence)
         chunks: list[Chunk] = []
         being_computed: set[bytes] = set()
-        may_encode = True
         for sequence in self._short_ones_first(prefilling, budget // 2):
             if sequence.next_reusable_key() in being_computed:
                 continue  # a neighbour computes this block now, and it can be shared next step
             end = sequence.computed + min(sequence.pending, budget)
-            for span in sequence.media_in(sequence.computed, end):
-                if span.key not in self._encoded_media:
-                    # One run of an encoder is as much as the streams should wait for.
-                    if not may_encode:
-                        end = span.start
-                        break
-                    may_encode = False
+            if span := self.awaited_media(sequence):
+                end = min(end, span.start)
             if end > sequence.computed:
                 chunks.append(chunk := self._chunk(sequence, end - sequence.computed))
                 being_computed.update(sequence.block_key(index) for index in chunk.filled_blocks)

@@ -42,7 +42,7 @@ def with_instruction(tools: Sequence[Mapping[str, Any]], question: str) -> str:
         names.append(name := str(function.get("name_for_model") or function.get("name")))
         title = function.get("name_for_human") or function.get("name") or name
         use = function.get("description_for_model") or function.get("description") or ""
-        parameters = json.dumps(function.get("parameters") or {}, ensure_ascii=False)
+        parameters = json.dumps(function.get("parameters", {}), ensure_ascii=False)
         lines.append(_TOOL.format(name=name, title=title, use=use, parameters=parameters))
     return _REACT.format(tools="\n\n".join(lines), names=", ".join(names)) + f"\n\nQuestion: {question}"
 

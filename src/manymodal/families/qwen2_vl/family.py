@@ -58,7 +58,7 @@ class Qwen2VlFamily(Family):
         self._side = vision.patch_size * vision.spatial_merge_size
         # Despite their names, these two are areas.
         default = Bounds(self.options.min_pixels or processor.size.shortest_edge, cap or processor.size.longest_edge)
-        self._sizer = FrameSizer(self.media, self._side, vision.temporal_patch_size, default, cap)
+        self._sizer = FrameSizer(self.media, self._side, vision.temporal_patch_size, default, cap, self.context_length)
 
     def build_chat(self, chat: Chat) -> Prompt:
         slots = {self.config.image_token_id, self.config.video_token_id}

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from manymodal.core.errors import InvalidRequest
+from manymodal.core.errors import ContextLengthExceeded, InvalidRequest
 from manymodal.core.request import ImagePart, VideoPart
 from manymodal.media.images import decode_image, pixels_of
 from manymodal.media.loader import MediaLoader, Prepared
@@ -16,7 +16,6 @@ from manymodal.media.video import sample_frames
 from manymodal.text.grounding import Size
 
 _LOW_DETAIL_PIXELS = 512 * 512
-_MOST_PIXELS_HELD = 210_000_000  # a video that fills a context of 131,072 tokens
 # As Qwen's own tools sample a file.
 _FPS, _FEWEST_FRAMES, _MOST_FRAMES = 2.0, 4, 768
 _FEWEST_FRAME_TOKENS, _MOST_FRAME_TOKENS = 128, 768
@@ -35,6 +34,7 @@ class FrameSizer:
     frames_per_token: int
     default: Bounds
     operators_cap: int | None
+    context_length: int
 
     def picture(self, part: ImagePart) -> Prepared[Size]:
         """One tensor, [1, 3, height, width]."""
@@ -78,8 +78,7 @@ class FrameSizer:
             if size is None:
                 pairs = -(-count // self.frames_per_token)
                 share = budget * self.token_side**2 // pairs if budget else bounds.most
-                size = self._size(image, replace(bounds, most=max(bounds.least, min(bounds.most, share))), where)
-                _refuse_if_vast(size[0] * size[1] * count, where)
+                size = self._size(image, replace(bounds, most=max(bounds.least, min(bounds.most, share))), where, pairs)
             pixels.append(_resized(image, size))
         pixels += pixels[-1:] * (-len(pixels) % self.frames_per_token)
         return list(torch.stack(pixels).split(self.frames_per_token))
@@ -97,7 +96,7 @@ class FrameSizer:
             raise InvalidRequest(f"min_pixels is above the largest size allowed, {most} pixels.", "min_pixels")
         return Bounds(asked.min_pixels or min(default.least, most), most)
 
-    def _size(self, image: Image.Image, bounds: Bounds, where: str) -> Size:
+    def _size(self, image: Image.Image, bounds: Bounds, where: str, copies: int = 1) -> Size:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize  # a slow import
 
         try:
@@ -105,14 +104,10 @@ class FrameSizer:
         except ValueError:
             reason = f"{where}: {image.width} x {image.height} is too thin; one side may be 200 times the other."
             raise InvalidRequest(reason, where) from None
-        _refuse_if_vast(width * height, where)
+        # Refused here, before the resizing that would fill memory.
+        if (tokens := copies * width * height // self.token_side**2) > self.context_length:
+            raise ContextLengthExceeded(self.context_length, f"more than {tokens} tokens", "messages")
         return width, height
-
-
-def _refuse_if_vast(pixels: int, where: str) -> None:
-    if pixels > _MOST_PIXELS_HELD:
-        reason = f"{where} would be resized to {pixels:,} pixels in all. Lower min_pixels or max_pixels."
-        raise InvalidRequest(reason, where)
 
 
 def _resized(image: Image.Image, size: Size) -> Tensor:
