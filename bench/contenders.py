@@ -16,6 +16,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import torch
 
 from bench import load
 
@@ -23,6 +24,8 @@ TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PEERS = Path(os.environ.get("BENCH_PEERS", Path.home() / ".cache/manymodal/peers"))
 _START_SECONDS = 900
+# Without bfloat16 instructions PyTorch emulates that type, and the peers are several times faster in float32.
+_PEERS_DTYPE = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
 
 Figures = dict[str, float]
 
@@ -69,13 +72,13 @@ def _measure(
     figures: Figures = {}
     for model, is_vision in ((TEXT_MODEL, False), (VISION_MODEL, True)):
         if names := [name for name in workloads if (name == "vision") == is_vision]:
-            with _server([*program, "serve", model, "--dtype", "bfloat16", *flags], environment or {}) as url:
+            with _server([*program, "serve", model, *flags], environment or {}) as url:
                 figures |= asyncio.run(load.measure(url, model, model, names))
     return figures
 
 
 def _manymodal(workloads: Sequence[str]) -> Figures:
-    return _measure([sys.executable, "-m", "manymodal"], workloads)
+    return _measure([sys.executable, "-m", "manymodal"], workloads, ["--dtype", "bfloat16"])
 
 
 def _vllm(workloads: Sequence[str]) -> Figures:
@@ -89,8 +92,8 @@ def _vllm(workloads: Sequence[str]) -> Figures:
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, psutil.Process().cpu_affinity())),
         "LD_PRELOAD": str(venv / "lib/libiomp5.so"),
     }
-    text_only = [name for name in workloads if name != "vision"]  # this build has no torchvision
-    return _measure([venv / "bin/vllm"], text_only, ["--max-model-len", "4096"], environment)
+    text_only = [name for name in workloads if name not in ("vision", "schema")]  # this build has no torchvision
+    return _measure([venv / "bin/vllm"], text_only, ["--max-model-len", "4096", "--dtype", _PEERS_DTYPE], environment)
 
 
 def _llama_cpp(workloads: Sequence[str]) -> Figures:
@@ -105,9 +108,12 @@ def _llama_cpp(workloads: Sequence[str]) -> Figures:
 
 def _transformers(workloads: Sequence[str]) -> Figures:
     program = [PEERS / "transformers/bin/transformers"]
-    batching = ["--continuous-batching", "--cb-num-blocks", "256", "--cb-max-batch-tokens", "512"]
+    plain = ["--dtype", _PEERS_DTYPE]
+    batching = [*plain, "--continuous-batching", "--cb-num-blocks", "256", "--cb-max-batch-tokens", "512"]
     batched = [name for name in workloads if name in ("crowd", "document")]
-    return _measure(program, batched, batching) | _measure(program, [name for name in workloads if name not in batched])
+    return _measure(program, batched, batching) | _measure(
+        program, [n for n in workloads if n in ("solo", "vision")], plain
+    )
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ def test_the_text_before_the_earliest_stop_comes_out_however_it_is_cut(pieces, s
     matcher, sent = StopMatcher(stops), ""
     for index, piece in enumerate(pieces):
         sent += matcher.feed(piece, final=index == len(pieces) - 1)
-        if matcher.stopped:
+        if matcher.found:
             break
-    assert (sent, matcher.stopped) == (text[: min(matches, default=len(text))], bool(matches))
+    assert (sent, bool(matcher.found)) == (text[: min(matches, default=len(text))], bool(matches))
 
 
 def test_only_text_that_could_start_a_stop_is_held_back():

@@ -31,13 +31,16 @@ class Unsupported(InvalidRequest):
 class ContextLengthExceeded(InvalidRequest):
     code = "context_length_exceeded"
 
-    def __init__(self, limit: int, needed: str, param: str) -> None:
+    def __init__(self, limit: int, tokens: int, param: str, *, exact: bool = True) -> None:
+        """The count is not exact where counting stopped early."""
+        needed = f"{'' if exact else 'more than '}{tokens} tokens{', leaving none for a reply' * (tokens == limit)}"
         # LiteLLM recognises this error by its first words.
         super().__init__(
             f"This model's maximum context length is {limit} tokens. However, the prompt has {needed}. "
             "Send a shorter prompt.",
             param,
         )
+        self.limit, self.tokens, self.exact = limit, tokens, exact
 
 
 class Unauthorized(InvalidRequest):
@@ -45,8 +48,16 @@ class Unauthorized(InvalidRequest):
     code = "invalid_api_key"
 
 
-class ModelNotFound(InvalidRequest):
+class NotFound(InvalidRequest):
     status = 404
+    code: str | None = "not_found"
+
+
+class PreviousResponseNotFound(InvalidRequest):
+    code = "previous_response_not_found"
+
+
+class ModelNotFound(NotFound):
     code = "model_not_found"
 
 

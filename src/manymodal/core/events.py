@@ -12,6 +12,7 @@ class Usage:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0  # among the completion tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +25,7 @@ class TokenLogprob:
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """One token's worth of output, or the echoed prompt. The text may be empty while some is held back."""
+    """A piece of the answer, or the echoed prompt. Every token gives one, if need be with no text."""
 
     text: str
     logprobs: Sequence[TokenLogprob]
@@ -32,10 +33,31 @@ class Text:
 
 
 @dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    name: str
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
+class CallArguments:
+    """More of the latest call's arguments."""
+
+    text: str
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
 class Finish:
     reason: FinishReason
     usage: Usage
     grounding: Mapping[str, Any] | None = None  # the boxes and the action that the text holds
+    stop_string: str | None = None
 
 
-Event = Text | Finish
+Event = Text | Reasoning | CallStart | CallArguments | Finish

@@ -67,15 +67,33 @@ class Message:
         return [part for part in self.parts if not isinstance(part, str)]
 
 
+def tool_name(tool: Mapping[str, Any]) -> str:
+    """Qwen's plugins have a second name, which is the one that the model writes."""
+    return tool["function"].get("name_for_model") or tool["function"]["name"]
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    only: tuple[str, ...] = ()  # the tools that may be called, if not all
+    parallel: bool = True
+
+
 @dataclass(frozen=True)
 class Chat:
     messages: tuple[Message, ...]
-    tools: tuple[Mapping[str, Any], ...] = ()
+    tools: tuple[Mapping[str, Any], ...] = ()  # in the shape that chat templates print, which is OpenAI's
     # After the last message: open an assistant turn, go on with that message, or add nothing.
     ending: Literal["reply", "continue", "none"] = "reply"
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     family_fields: Mapping[str, Any] = field(default_factory=dict)  # those that only some families take
     tools_param: str = "tools"  # the field that the tools came in, for error messages
+    tool_choice: ToolChoice = ToolChoice()
+    truncate: bool = False  # whether the oldest turns may be dropped to fit the context
+
+    @property
+    def involves_tools(self) -> bool:
+        return bool(self.tools) or any(message.tool_calls or message.role == "tool" for message in self.messages)
 
     @property
     def media(self) -> list[MediaPart]:
@@ -105,6 +123,13 @@ class RawPrompt:
 
 
 @dataclass(frozen=True)
+class OutputFormat:
+    kind: Literal["json", "regex", "choice", "grammar"]
+    definition: Any  # a JSON schema, a pattern, a list of strings, or Lark or GBNF source
+    param: str
+
+
+@dataclass(frozen=True)
 class Options:
     """None leaves the choice to the checkpoint."""
 
@@ -123,6 +148,8 @@ class Options:
     stop_token_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to give with each token's own score
+    output_format: OutputFormat | None = None
+    reasoning_budget: int | None = None  # in tokens
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,49 @@
 """How one choice is generated, with every default resolved."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length"]
+TokenMask = NDArray[np.bool_]
+
+
+class Guide(Protocol):
+    """One choice's progress through a constraint."""
+
+    @property
+    def satisfied(self) -> bool:
+        """The output may end here."""
+
+    @property
+    def exhausted(self) -> bool:
+        """The output must end here."""
+
+    def banned(self, favourite: Callable[[], int]) -> TokenMask | None:
+        """The tokens that may not come next, if any. `favourite` gives the model's own first choice."""
+
+    def accept(self, token_id: int) -> None:
+        """Never raises: a fault comes out of the next `banned`."""
+
+
+class Constraint(Protocol):
+    def start(self, stop_token_ids: Set[int]) -> Guide: ...
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a reply's text may hold besides the answer."""
+
+    thought: Literal["none", "may_open", "open"] = "none"
+    call_syntax: str | None = None
+    tools: frozenset[str] = frozenset()
+    one_call: bool = False
+    calls_enforced: bool = False  # so a call is sure to be valid, and can be streamed
+    formatted: bool = False  # the answer follows an output format, so it is passed on untouched
 
 
 @dataclass(frozen=True)
@@ -25,6 +63,8 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
     score_prompt: bool = False
+    reading: Reading = Reading()
+    constraint: Constraint | None = None
 
     def uniform(self, step: int) -> float:
         """This step's draw in [0, 1). It needs no state, so a step that is run again draws the same."""

@@ -1,37 +1,80 @@
 """Replies to POST /v1/chat/completions."""
 
+import secrets
+from collections import Counter
 from collections.abc import Sequence
 
-from manymodal.core.events import Finish, TokenLogprob
-from manymodal.dialects.reply import Json, Reply, token_label
-
-
-def _entry(piece: bytes, logprob: float | None) -> Json:
-    return {"token": token_label(piece), "logprob": logprob, "bytes": list(piece)}
+from manymodal.core.events import CallArguments, CallStart, Event, Finish, Reasoning, Text, TokenLogprob
+from manymodal.dialects.chat_request import ChatBody
+from manymodal.dialects.choices import ChoicesReply, finish_of
+from manymodal.dialects.reply import Json, logprob_entry
 
 
 def _logprobs(tokens: Sequence[TokenLogprob]) -> Json | None:
-    content = [_entry(t.piece, t.logprob) | {"top_logprobs": [_entry(*other) for other in t.top]} for t in tokens]
-    return {"content": content, "refusal": None} if content else None
+    return {"content": [logprob_entry(token) for token in tokens], "refusal": None} if tokens else None
 
 
-class ChatReply(Reply):
+def _new_call(function: Json) -> Json:
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+
+
+class ChatReply(ChoicesReply):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _whole_choice(self, text: str, logprobs: Sequence[TokenLogprob]) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}, "logprobs": _logprobs(logprobs)}
+    def __init__(self, body: ChatBody, model: str) -> None:
+        super().__init__(body, model)
+        self._legacy = body.uses_functions
+        self._calls: Counter[int] = Counter()
 
-    def _chunk_choices(self, text: str, logprobs: Sequence[TokenLogprob], *, first: bool) -> list[Json]:
-        if first and logprobs:  # the Python SDK's .stream() counts a first chunk's logprobs twice
-            return self._chunk_choices("", (), first=True) + self._chunk_choices(text, logprobs, first=False)
-        delta = {"role": "assistant"} if first else {}
-        if first or text or logprobs:
-            delta["content"] = text
-        return [{"delta": delta, "logprobs": _logprobs(logprobs)}]
+    def _finish_reason(self, finish: Finish, calls: int) -> str:
+        if calls and finish.reason == "stop":
+            return "function_call" if self._legacy else "tool_calls"
+        return finish.reason
 
-    def _finished(self, choice: Json, finish: Finish) -> Json:
+    def _whole_choice(self, events: Sequence[Event]) -> Json:
+        texts, finish = [event for event in events if isinstance(event, Text)], finish_of(events)
+        calls: list[Json] = []
+        for event in events:
+            if isinstance(event, CallStart):
+                calls.append({"name": event.name, "arguments": ""})
+            elif isinstance(event, CallArguments):
+                calls[-1]["arguments"] += event.text
+        text = "".join(event.text for event in texts)
+        message: Json = {"role": "assistant", "content": text if text or not calls else None, "refusal": None}
+        if reasoning := "".join(event.text for event in events if isinstance(event, Reasoning)):
+            message["reasoning_content"] = reasoning
+        if calls:
+            message |= {"function_call": calls[0]} if self._legacy else {"tool_calls": list(map(_new_call, calls))}
         if finish.grounding:
-            choice["message" if "message" in choice else "delta"]["grounding"] = finish.grounding
-        return super()._finished(choice, finish)
+            message["grounding"] = finish.grounding
+        logprobs = _logprobs([token for event in texts for token in event.logprobs])
+        return {"message": message, "logprobs": logprobs, "finish_reason": self._finish_reason(finish, len(calls))}
+
+    def _chunk_choices(self, choice: int, event: Event, *, first: bool) -> list[Json]:
+        opening = {"role": "assistant", "content": ""} if first else {}
+        if isinstance(event, Text) and event.logprobs:
+            scored = {"delta": {"content": event.text}, "logprobs": _logprobs(event.logprobs)}
+            # The Python SDK's .stream() counts a first chunk's logprobs twice.
+            return [{"delta": opening, "logprobs": None}] * first + [scored]
+        fields: Json = {"delta": opening | self._delta(choice, event), "logprobs": None}
+        if isinstance(event, Finish):
+            fields["finish_reason"] = self._finish_reason(event, self._calls[choice])
+        return [fields]
+
+    def _delta(self, choice: int, event: Event) -> Json:
+        if isinstance(event, Text):
+            return {"content": event.text}
+        if isinstance(event, Reasoning):
+            return {"reasoning_content": event.text}
+        if isinstance(event, Finish):
+            return {"grounding": event.grounding} if event.grounding else {}
+        if isinstance(event, CallStart):
+            self._calls[choice] += 1
+            call = _new_call({"name": event.name, "arguments": ""})
+        else:
+            call = {"function": {"arguments": event.text}}
+        if self._legacy:
+            return {"function_call": call["function"]}
+        return {"tool_calls": [{"index": self._calls[choice] - 1, **call}]}

@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from manymodal.core.errors import InvalidRequest, Unsupported
-from manymodal.core.request import Chat, Message, Request, Role, ToolCall
+from manymodal.core.request import Chat, Message, Request, Role, ToolCall, ToolChoice
 from manymodal.dialects.body import Fields
-from manymodal.dialects.content import ContentPart, PixelBounds, as_parts
+from manymodal.dialects.content import ContentPart, PixelBounds, as_parts, check_media_count
 from manymodal.dialects.generation import MAX_ALTERNATIVES, GenerationBody
+from manymodal.dialects.reasoning import Effort, reasoning_controls
+from manymodal.dialects.tools import checked_tools, openai_tool_choice
 
-MAX_MEDIA_PARTS = 64
 _ROLES: dict[str, Role] = {"developer": "system", "function": "tool"}
 
 
@@ -31,6 +32,7 @@ class ChatMessage(Fields):
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None
     tool_calls: list[MessageToolCall] = []
     tool_call_id: str | None = None
     prefix: bool = False
@@ -50,7 +52,7 @@ class ChatMessage(Fields):
             role=_ROLES.get(self.role, cast(Role, self.role)),
             parts=(*parts, self.refusal) if self.refusal else tuple(parts),
             name=self.name,
-            reasoning=self.reasoning_content,
+            reasoning=self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else None),
             tool_calls=tuple(ToolCall(call.id, call.function.name, call.function.arguments) for call in calls),
             tool_call_id=self.tool_call_id,
         )
@@ -69,6 +71,9 @@ class ChatBody(GenerationBody, PixelBounds):
     functions: list[dict[str, Any]] = []
     function_call: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    thinking_token_budget: int | None = Field(None, ge=0)
+    truncation: Literal["auto", "disabled"] = "disabled"
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
@@ -82,20 +87,24 @@ class ChatBody(GenerationBody, PixelBounds):
             raise InvalidRequest(f"{name} must be at least 1 in a chat.", name)
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs 'logprobs': true.", "top_logprobs")
-        options = self._options(max_tokens=self.token_limit, logprobs=self.top_logprobs if self.logprobs else None)
+        budget, variables = reasoning_controls(
+            self.reasoning_effort, self.thinking_token_budget, self.chat_template_kwargs
+        )
+        logprobs = self.top_logprobs if self.logprobs else None
+        options = self._choice_options(max_tokens=self.token_limit, logprobs=logprobs, reasoning_budget=budget)
         bounds = self.mm_processor_kwargs.over(self)
         messages = tuple(message.translate(f"messages[{index}]", bounds) for index, message in enumerate(self.messages))
         fields = self.model_dump(include={"platform", "format"}, exclude_none=True)
-        chat = Chat(
-            messages, self._offered_tools(), self._ending(), self.chat_template_kwargs, fields, self._tools_param
-        )
-        if (count := len(chat.media)) > MAX_MEDIA_PARTS:
-            raise InvalidRequest(f"The messages hold {count} media parts; the limit is {MAX_MEDIA_PARTS}.", "messages")
+        param = "functions" if self.uses_functions else "tools"
+        tools = checked_tools([*self.tools, *({"type": "function", "function": f} for f in self.functions)], param)
+        choice = self._tool_choice(tools)
+        chat = Chat(messages, tools, self._ending(), variables, fields, param, choice, self.truncation == "auto")
+        check_media_count(chat)
         return [Request(chat, options)]
 
     @property
-    def _tools_param(self) -> str:
-        return "functions" if self.functions and not self.tools else "tools"
+    def uses_functions(self) -> bool:
+        return bool(self.functions) and not self.tools
 
     def _ending(self) -> Literal["reply", "continue", "none"]:
         last = self.messages[-1]
@@ -106,22 +115,7 @@ class ChatBody(GenerationBody, PixelBounds):
             raise InvalidRequest("Only an assistant message without tool calls can be continued.", param)
         return "continue"
 
-    def _offered_tools(self) -> tuple[dict[str, Any], ...]:
-        for name in ("tool_choice", "function_call"):
-            if getattr(self, name) not in ("auto", "none"):
-                raise Unsupported(f"{name} can be 'auto' or 'none': a call cannot be enforced.", name)
-        if "none" in (self.tool_choice, self.function_call):
-            return ()
-        tools = (*self.tools, *({"type": "function", "function": function} for function in self.functions))
-        param = self._tools_param
-        for index, tool in enumerate(tools):
-            function = tool.get("function")
-            if not isinstance(function, dict) or not isinstance(
-                function.get("name", function.get("name_for_model")), str
-            ):
-                raise InvalidRequest(f"{param}[{index}] must be a function with a 'name'.", param)
-            if function.get("strict"):
-                raise Unsupported(f"{param}[{index}] is strict, and a schema cannot be enforced.", param)
-        if tools and not self.parallel_tool_calls:
-            raise Unsupported("A limit of one tool call cannot be enforced.", "parallel_tool_calls")
-        return tools
+    def _tool_choice(self, tools: tuple[dict[str, Any], ...]) -> ToolChoice:
+        param = "tool_choice" if self.function_call == "auto" else "function_call"
+        parallel = self.parallel_tool_calls and not self.uses_functions  # a legacy reply has room for one call
+        return openai_tool_choice(tools, getattr(self, param), parallel=parallel, param=param)

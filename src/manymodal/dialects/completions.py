@@ -6,10 +6,11 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from manymodal.core.errors import InvalidRequest
-from manymodal.core.events import TokenLogprob
+from manymodal.core.events import Event, Finish, Text, TokenLogprob
 from manymodal.core.request import RawPrompt, Request
+from manymodal.dialects.choices import ChoicesReply, finish_of
 from manymodal.dialects.generation import MAX_ALTERNATIVES, GenerationBody
-from manymodal.dialects.reply import Json, Reply, token_label
+from manymodal.dialects.reply import Json, token_label
 
 _DEFAULT_MAX_TOKENS = 16
 _MAX_CHOICES = 2048
@@ -42,7 +43,7 @@ class CompletionBody(GenerationBody):
         if (choices := len(self.prompt) * self.n) > _MAX_CHOICES:
             raise InvalidRequest(f"Prompts times n makes {choices} choices; the limit is {_MAX_CHOICES}.", "prompt")
         max_tokens = _DEFAULT_MAX_TOKENS if self.token_limit is None else self.token_limit
-        options = self._options(max_tokens=max_tokens, logprobs=self.logprobs)
+        options = self._choice_options(max_tokens=max_tokens, logprobs=self.logprobs)
         return [Request(RawPrompt(prompt, self.add_special_tokens, self.echo), options) for prompt in self.prompt]
 
 
@@ -56,18 +57,24 @@ def _alternatives(token: TokenLogprob) -> dict[str, float] | None:
     return scores
 
 
-class CompletionReply(Reply):
+def _choice(events: Sequence[Event]) -> Json:
+    texts = [event for event in events if isinstance(event, Text)]
+    tokens = [token for event in texts for token in event.logprobs]
+    scores = {
+        "tokens": [token_label(token.piece) for token in tokens],
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [_alternatives(token) for token in tokens],
+        "text_offset": [token.offset for token in tokens],
+    }
+    return {"text": "".join(event.text for event in texts), "logprobs": scores if tokens else None}
+
+
+class CompletionReply(ChoicesReply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def _whole_choice(self, text: str, logprobs: Sequence[TokenLogprob]) -> Json:
-        scores = {
-            "tokens": [token_label(token.piece) for token in logprobs],
-            "token_logprobs": [token.logprob for token in logprobs],
-            "top_logprobs": [_alternatives(token) for token in logprobs],
-            "text_offset": [token.offset for token in logprobs],
-        }
-        return {"text": text, "logprobs": scores if logprobs else None}
+    def _whole_choice(self, events: Sequence[Event]) -> Json:
+        return _choice(events) | {"finish_reason": finish_of(events).reason}
 
-    def _chunk_choices(self, text: str, logprobs: Sequence[TokenLogprob], *, first: bool) -> list[Json]:
-        return [self._whole_choice(text, logprobs)]
+    def _chunk_choices(self, choice: int, event: Event, *, first: bool) -> list[Json]:
+        return [self._whole_choice([event]) if isinstance(event, Finish) else _choice([event])]

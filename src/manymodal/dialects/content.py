@@ -1,11 +1,12 @@
-"""A chat message's content parts, in OpenAI's, vLLM's and Qwen's spellings."""
+"""A chat message's content parts, in the spellings of OpenAI's two APIs, vLLM and Qwen."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
+from manymodal.core import limits
 from manymodal.core.errors import InvalidRequest, Unsupported
-from manymodal.core.request import AudioPart, ImagePart, Part, Sizing, VideoPart
+from manymodal.core.request import AudioPart, Chat, ImagePart, Part, Sizing, VideoPart
 from manymodal.dialects.body import Fields
 
 MAX_FRAMES = 768
@@ -23,6 +24,9 @@ _NOT_HONOURED = (
 # The fields that may hold each type's content.
 _CARRIERS = {
     "text": ("text",),
+    "input_text": ("text",),
+    "output_text": ("text",),
+    "input_image": ("image_url",),
     "refusal": ("refusal",),
     "image_url": ("image_url",),
     "image": ("image", "image_url"),
@@ -98,7 +102,7 @@ class ContentPart(_Options):
             raise Unsupported(f"{where} has type '{self.type[:40]}'. The types are {', '.join(_CARRIERS)}.", where)
         value = next((x for name in _CARRIERS[self.type] if (x := getattr(self, name)) is not None), None)
         if value is None:
-            raise InvalidRequest(f"{where} has type '{self.type}' but no '{self.type}' field.", where)
+            raise InvalidRequest(f"{where} has type '{self.type}' but no '{_CARRIERS[self.type][0]}' field.", where)
         if isinstance(value, str):
             return value
         is_video = self.type.startswith("video")
@@ -111,6 +115,11 @@ class ContentPart(_Options):
         if is_video:
             return VideoPart(tuple(value.frames) if value.frames else value.url, where, sizing, value.fps or self.fps)
         return ImagePart(value.url, where, sizing)
+
+
+def check_media_count(chat: Chat) -> None:
+    if (count := len(chat.media)) > limits.MEDIA_PARTS:
+        raise InvalidRequest(f"The messages hold {count} media parts; the limit is {limits.MEDIA_PARTS}.", "messages")
 
 
 def as_parts(content: Any) -> Any:

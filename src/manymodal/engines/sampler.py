@@ -26,9 +26,10 @@ class Sampler:
         self._counts: Counter[int] = Counter()
         self._seen = set(prompt_ids) if sampling.repetition_penalty != 1 else set()
         self._seen_ids: Tensor | None = None
+        self._guide = sampling.constraint.start(sampling.stop_token_ids) if sampling.constraint else None
 
     def adjust(self, logits: Tensor) -> None:
-        """Apply the bias and the penalties in place."""
+        """Apply the bias, the penalties and the constraint in place."""
         sampling = self.sampling
         if sampling.repetition_penalty != 1:
             if self._seen_ids is None:
@@ -41,6 +42,8 @@ class Sampler:
                 shifts[token] = shifts.get(token, 0) - sampling.presence_penalty - sampling.frequency_penalty * count
         if shifts:
             logits[torch.tensor(list(shifts), device=logits.device)] += logits.new_tensor(list(shifts.values()))
+        if self._guide and (banned := self._guide.banned(lambda: int(logits.argmax()))) is not None:
+            logits.masked_fill_(torch.from_numpy(banned).to(logits.device), -torch.inf)
 
     def draw(self) -> Draw:
         sampling = self.sampling
@@ -54,7 +57,13 @@ class Sampler:
             self._seen.add(token_id)
             if self._seen_ids is not None:
                 self._seen_ids = torch.cat([self._seen_ids, self._seen_ids.new_tensor([token_id])])
-        return self.sampling.finish_reason(token_id, self.generated)
+        reason = self.sampling.finish_reason(token_id, self.generated)
+        if not self._guide:
+            return reason
+        if reason == "stop":  # a request's own stop token can cut the format short
+            return reason if self._guide.satisfied else "length"
+        self._guide.accept(token_id)
+        return "stop" if self._guide.exhausted else reason
 
 
 def score_tokens(logits: Tensor, token_ids: Sequence[int], alternatives: int) -> list[Score]:

@@ -122,7 +122,13 @@ class WorkerEngine(ABC):
         """Sleep until a job comes or `_wake` is called, but not so long that a departure goes unnoticed."""
         with contextlib.suppress(queue.Empty):
             if job := self._inbox.get(timeout=min(0.1, self._stall_timeout / 4)):
-                self._add(job)
+                self._take(job)
+
+    def _take(self, job: Job) -> None:
+        try:
+            self._add(job)
+        except Exception as error:
+            deliver([(job, failure(error))])
 
     def _note_progress(self) -> None:
         self._last_progress = time.monotonic()
@@ -141,7 +147,7 @@ class WorkerEngine(ABC):
                 if not busy:
                     self._last_progress = None
                 while (not busy or not self._inbox.empty()) and (job := self._inbox.get()):
-                    self._add(job)
+                    self._take(job)
                     busy = True
                 self._note_progress()
                 busy = self._advance()

@@ -1,7 +1,7 @@
 """The three-method contract that every request goes through, and what any causal model needs to meet it."""
 
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -14,20 +14,28 @@ from manymodal.core.errors import ContextLengthExceeded, InvalidRequest, LoadErr
 from manymodal.core.events import Event
 from manymodal.core.prompt import Echo, Prompt
 from manymodal.core.request import AudioPart, Chat, RawPrompt, Request
-from manymodal.core.sampling import Sampling
+from manymodal.core.sampling import Reading, Sampling
 from manymodal.families.defaults import SamplingDefaults, check_token_ids
+from manymodal.families.replies import plan_reading, thought_state
+from manymodal.families.truncation import build_truncated
 from manymodal.kernels.interface import Kernels
 from manymodal.media.fetch import FetchPolicy
 from manymodal.media.loader import MediaLoader
 from manymodal.nn.decoder import BatchedModel
 from manymodal.nn.weights import Weights
+from manymodal.text import thought
+from manymodal.text.calls.prompting import results_in_call_order, with_tagged_tools
+from manymodal.text.calls.reader import TAGGED, read_reply
+from manymodal.text.calls.syntax import CallSyntax
 from manymodal.text.chat_template import ChatTemplate, template_sources
+from manymodal.text.constraints.compiler import ConstraintCompiler
 from manymodal.text.control_tokens import ControlTokens
 from manymodal.text.events import text_events, with_grounding
 from manymodal.text.tokenizer import Tokenizer
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
 _CONTEXT_IF_UNSTATED = 4096
+_TOKENS_THAT_OPEN_A_REPLY = 12
 
 
 @dataclass(frozen=True)
@@ -69,35 +77,45 @@ class Family:
         self.controls = ControlTokens(tokenizer, "".join(sources.values()), self.markers)
         takes_media = len(self.input_kinds) > 1
         self.template = ChatTemplate(sources, tokenizer, self.controls, takes_media=takes_media) if sources else None
-        marker_ids = {token_id for token_id, token in tokenizer.added.items() if token.content in self.markers}
-        self._hidden_ids = tokenizer.special_ids - marker_ids
+        self._native_calls = self.template.call_syntax if self.template else None
+        added = {token.content: token_id for token_id, token in tokenizer.added.items()}
+        self._reasons = thought.CLOSER in added or thought.CLOSER in "".join(sources.values())
+        shown = (*self.markers, *(self._native_calls or TAGGED).markers, thought.OPENER, thought.CLOSER)
+        self._hidden_ids = tokenizer.special_ids - {added[marker] for marker in shown if marker in added}
 
         stated = {"eos_token_id": getattr(self.text_config, "eos_token_id", None)}
         self.generation_config = stated | checkpoint.read_json("generation_config.json")
         self._defaults = SamplingDefaults(self.generation_config, tokenizer.pretrained.eos_token_id, self.vocabulary)
+        self.constraints = ConstraintCompiler(tokenizer, self.vocabulary, self._hidden_ids | self._defaults.end_ids)
 
     def build_inputs(self, request: Request) -> Prompt:
         """Tokens and media. This blocks, and needs no weights."""
-        given, param = request.input, request.input_param
-        if self.tokenizer.surely_exceeds(given.texts(), self.context_length):
-            raise ContextLengthExceeded(self.context_length, "more than twice as many", param)
-        prompt = self.build_chat(self._checked(given)) if isinstance(given, Chat) else self._build_raw(given)
-        length = len(prompt.token_ids)
-        if length == 0:
-            raise InvalidRequest("The prompt is empty, and this model adds no start token of its own.", param)
-        if length > self.context_length:
-            raise ContextLengthExceeded(self.context_length, f"{length} tokens", param)
-        if length == self.context_length and request.options.max_tokens != 0:
-            raise ContextLengthExceeded(self.context_length, f"{length} tokens, leaving none for a reply", param)
-        check_token_ids(prompt.token_ids, self.vocabulary, param)
-        return prompt
+        chat = request.input
+        if not (isinstance(chat, Chat) and chat.truncate):
+            return self._build_prompt(request)
+        return build_truncated(
+            chat,
+            lambda shorter: self._build_prompt(replace(request, input=shorter)),
+            self.context_length,
+            request.options.max_tokens,
+        )
 
     def build_generate_kwargs(self, request: Request, prompt: Prompt) -> Sampling:
-        return self._defaults.resolve(request.options, prompt, self.context_length)
+        """This blocks too, while a constraint compiles."""
+        sampling = self._defaults.resolve(request.options, prompt, self.context_length)
+        chat, answer, budget = request.input, request.options.output_format, request.options.reasoning_budget
+        reading, syntax = Reading(formatted=answer is not None), self._native_calls or TAGGED
+        if isinstance(chat, Chat):
+            prompt_end, _ = self.tokenizer.decode(prompt.token_ids[-_TOKENS_THAT_OPEN_A_REPLY:])
+            syntax = self.call_syntax(chat)
+            reading = plan_reading(chat, answer, syntax, thought_state(chat, prompt_end) if self._reasons else "none")
+        return replace(sampling, reading=reading, constraint=self.constraints.compile(request, reading, syntax, budget))
 
     def build_streaming_iter(self, engine: Engine, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Event, None]:
         """One choice's events. Closing the generator cancels the work."""
         events = text_events(engine.generate(prompt, sampling), self.tokenizer, prompt, sampling, self._hidden_ids)
+        if sampling.reading.call_syntax or sampling.reading.thought != "none":
+            events = read_reply(events, sampling.reading)
         if size := prompt.picture_size:
             return with_grounding(events, lambda text: self.read_grounding(text, size))
         return events
@@ -118,6 +136,14 @@ class Family:
     def build_chat(self, chat: Chat) -> Prompt:
         """A family that takes media, or whose format is in no template, overrides this."""
         return Prompt(self.controls.encode(self.render(chat)), opens_reply=chat.ending == "reply")
+
+    def call_syntax(self, chat: Chat) -> CallSyntax:
+        """How the model will write its calls, given the prompt that `with_tools_shown` makes."""
+        return self._native_calls or TAGGED
+
+    def with_tools_shown(self, chat: Chat) -> Chat:
+        """The chat for `build_chat`. Unless the template knows tools, they and their use become ordinary text."""
+        return chat if self._native_calls else with_tagged_tools(chat, self.controls.escape)
 
     def render(self, chat: Chat) -> str:
         if self.template is None:
@@ -164,6 +190,26 @@ class Family:
         if wanted and limit and wanted > limit:
             raise LoadError(f"--max-model-len {wanted} is more than the {limit} positions that the model has.")
         return wanted or limit or _CONTEXT_IF_UNSTATED
+
+    def _build_prompt(self, request: Request) -> Prompt:
+        given, param, limit = request.input, request.input_param, self.context_length
+        if self.tokenizer.surely_exceeds(given.texts(), limit):
+            raise ContextLengthExceeded(limit, 2 * limit, param, exact=False)
+        if isinstance(given, Chat):
+            chat = self._checked(given)
+            if chat.involves_tools:
+                tools = () if chat.tool_choice.mode == "none" else chat.tools
+                chat = self.with_tools_shown(replace(chat, messages=results_in_call_order(chat.messages), tools=tools))
+            prompt = self.build_chat(chat)
+        else:
+            prompt = self._build_raw(given)
+        length = len(prompt.token_ids)
+        if length == 0:
+            raise InvalidRequest("The prompt is empty, and this model adds no start token of its own.", param)
+        if length > limit or (length == limit and request.options.max_tokens != 0):
+            raise ContextLengthExceeded(limit, length, param)
+        check_token_ids(prompt.token_ids, self.vocabulary, param)
+        return prompt
 
     def _checked(self, chat: Chat) -> Chat:
         asked = dict(chat.family_fields)

@@ -119,6 +119,14 @@ class CogAgentFamily(Family):
     def template_sources(self) -> dict[str, str]:
         return {}
 
+    def with_tools_shown(self, chat: Chat) -> Chat:
+        """The query has a place only for the task, so all the text goes there, with the last screenshot."""
+        shown = super().with_tools_shown(chat).messages
+        texts = [m.text for m in sorted(shown, key=lambda message: message.role == "system") if m.text]
+        # Earlier screenshots stay in messages of their own, to be counted as dropped.
+        earlier = [Message("assistant", (image,)) for image in chat.images[:-1]]
+        return replace(chat, messages=(*earlier, Message("user", ("\n\n".join(texts), *chat.images[-1:]))), tools=())
+
     def build_chat(self, chat: Chat) -> Prompt:
         refuse_template_features(chat)
         last, where = chat.messages[-1], f"messages[{len(chat.messages) - 1}]"

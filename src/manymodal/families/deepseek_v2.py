@@ -9,6 +9,8 @@ from manymodal.kernels.interface import Kernels
 from manymodal.nn import deepseek
 from manymodal.nn.decoder import BatchedModel
 from manymodal.nn.weights import Weights
+from manymodal.text.calls.deepseek import TOOL_TEMPLATE
+from manymodal.text.calls.reader import DEEPSEEK
 from manymodal.text.tokenizer import Tokenizer
 
 
@@ -20,6 +22,10 @@ class DeepseekV2Family(Family):
         # The Llama class that the files name would drop spaces, and transformers ignores their add_bos_token.
         add_bos = self.checkpoint.read_json("tokenizer_config.json").get("add_bos_token", True)
         return Tokenizer.load(self.checkpoint, PreTrainedTokenizerFast, add_bos_token=add_bos)
+
+    def template_sources(self) -> dict[str, str]:
+        sources = super().template_sources()
+        return {"tool_use": TOOL_TEMPLATE} | sources if DEEPSEEK.opener in sources.get("default", "") else sources
 
     def missing_batched_feature(self) -> str | None:
         return deepseek.missing_feature(self.text_config)

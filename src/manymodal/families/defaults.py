@@ -41,7 +41,7 @@ class SamplingDefaults:
         self._vocabulary = vocabulary
         listed = config.get("eos_token_id", [])
         eos_ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer_eos]
-        self._eos_ids = frozenset(token_id for token_id in eos_ids if token_id is not None)
+        self.end_ids = frozenset(token_id for token_id in eos_ids if token_id is not None and token_id < vocabulary)
         if ignored := [name for name in _NOT_APPLIED if config.get(name)]:
             log.warning("The checkpoint's generation settings %s are not applied.", ", ".join(ignored))
 
@@ -57,7 +57,7 @@ class SamplingDefaults:
             logit_bias=options.logit_bias,
             seed=secrets.randbits(64) if options.seed is None else options.seed,
             stop=options.stop,
-            stop_token_ids=options.stop_token_ids | (frozenset() if options.ignore_eos else self._eos_ids),
+            stop_token_ids=options.stop_token_ids | (frozenset() if options.ignore_eos else self.end_ids),
             logprobs=options.logprobs,
             score_prompt=prompt.echo is not None and options.logprobs is not None,
             **values,

@@ -62,7 +62,7 @@ class ImageTextFamily(Family):
 
     def _process_bare(self, chat: Chat, images: list[Image.Image]) -> dict[str, Any]:
         """A model with no chat template, such as PaliGemma, takes pictures and one text."""
-        if len(chat.messages) > 1 or chat.messages[0].role != "user" or chat.tools:
+        if len(chat.messages) > 1 or chat.messages[0].role != "user":
             raise Unsupported("This model has no chat template, so it takes a single user message.", "messages")
         text, slot = (
             self.controls.escape(chat.messages[0].text),

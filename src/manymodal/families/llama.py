@@ -1,10 +1,14 @@
 """Text models in Llama's layout: Llama, SmolLM2, Mistral, and Qwen2, Qwen2.5 and Qwen3 with their MoE editions."""
 
+from manymodal.core.request import Chat
 from manymodal.families.base import Family
 from manymodal.kernels.interface import Kernels
 from manymodal.nn import llama
 from manymodal.nn.decoder import BatchedModel
 from manymodal.nn.weights import Weights
+from manymodal.text.calls.prompting import with_react_tools
+from manymodal.text.calls.reader import react_for
+from manymodal.text.calls.syntax import CallSyntax
 
 
 class LlamaFamily(Family):
@@ -14,3 +18,13 @@ class LlamaFamily(Family):
     def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
         tied = self.config.tie_word_embeddings
         return BatchedModel(llama.load_decoder(self.config, weights, kernels, body="model", tied=tied))
+
+
+class Qwen2Family(LlamaFamily):
+    """Qwen2.5 has the same model type, and a template that knows tools. Qwen2 was trained on ReAct."""
+
+    def call_syntax(self, chat: Chat) -> CallSyntax:
+        return self._native_calls or react_for(chat)
+
+    def with_tools_shown(self, chat: Chat) -> Chat:
+        return chat if self._native_calls else with_react_tools(chat, self.controls.escape)

@@ -14,8 +14,8 @@ from manymodal.families.cogagent import CogAgentFamily
 from manymodal.families.deepseek_v2 import DeepseekV2Family
 from manymodal.families.deepseek_vl2 import DeepseekVl2Family
 from manymodal.families.image_text import ImageTextFamily
-from manymodal.families.llama import LlamaFamily
-from manymodal.families.qwen1.family import Qwen1Family
+from manymodal.families.llama import LlamaFamily, Qwen2Family
+from manymodal.families.qwen1 import Qwen1Family
 from manymodal.families.qwen2_audio import Qwen2AudioFamily
 from manymodal.families.qwen2_vl.family import Qwen2VlFamily
 from manymodal.families.smolvlm import SmolVlmFamily
@@ -23,8 +23,8 @@ from manymodal.families.smolvlm import SmolVlmFamily
 FAMILIES: dict[str, type[Family]] = {
     "llama": LlamaFamily,
     "mistral": LlamaFamily,
-    "qwen2": LlamaFamily,
-    "qwen2_moe": LlamaFamily,
+    "qwen2": Qwen2Family,
+    "qwen2_moe": Qwen2Family,
     "qwen3": LlamaFamily,
     "qwen3_moe": LlamaFamily,
     "qwen": Qwen1Family,

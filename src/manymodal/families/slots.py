@@ -42,7 +42,7 @@ def fill_slots(
             spans.append(MediaSpan(len(ids), length, filling.key + index.to_bytes(2), payload))
             ids += [token] * length
         if len(ids) > context_length:
-            raise ContextLengthExceeded(context_length, f"more than {len(ids)} tokens", "messages")
+            raise ContextLengthExceeded(context_length, len(ids), "messages", exact=False)
     if next(remaining, None) is not None:
         raise InvalidRequest(NO_PLACE, "messages")
     return Prompt(ids, spans, opens_reply=chat.ending == "reply", picture_size=picture_size)

@@ -35,6 +35,7 @@ def load_model(entry: ModelEntry, settings: Settings) -> ServedModel:
         policy = FetchPolicy(settings.allow_private_media, settings.allowed_local_media_path)
         options = FamilyOptions(settings.max_model_len, policy, settings.model_options | entry.options)
         family = family_for(checkpoint)(checkpoint, options)
+        family.constraints.prepare()
         hub.fetch_weights(entry.model, checkpoint)
         engine = _load_engine(entry.served_name, family, device, settings)
     except Exception as error:

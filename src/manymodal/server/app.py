@@ -8,6 +8,7 @@ import uvicorn
 from fastapi import FastAPI
 from sse_starlette.sse import AppStatus
 
+from manymodal.dialects.responses.store import ResponseStore
 from manymodal.runtime.catalog import Catalog
 from manymodal.server.auth import RequireKey
 from manymodal.server.errors import install_error_handlers
@@ -36,6 +37,7 @@ class _Server(uvicorn.Server):
 def create_server(catalog: Catalog, api_key: str | None = None) -> uvicorn.Server:
     app = FastAPI(title="manymodal", version=version("manymodal"), docs_url=None, redoc_url=None)
     app.state.catalog = catalog
+    app.state.responses = ResponseStore(256 << 20)
     app.include_router(router)
     install_error_handlers(app)
     if api_key:

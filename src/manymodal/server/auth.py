@@ -6,7 +6,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from manymodal.core.errors import Unauthorized
-from manymodal.server.errors import error_response
+from manymodal.server.errors import envelope_for, error_response
 
 
 class RequireKey:
@@ -16,8 +16,10 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["path"] != "/health":
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(key.strip().encode("latin-1"), self._key):
+            headers = Headers(scope=scope)
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+            if not any(secrets.compare_digest(key.strip().encode("latin-1"), self._key) for key in offered):
                 refusal = Unauthorized("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
-                return await error_response(refusal)(scope, receive, send)
+                return await error_response(refusal, envelope_for(scope["path"]))(scope, receive, send)
         await self._app(scope, receive, send)

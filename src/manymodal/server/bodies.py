@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
+from manymodal.core import limits
 from manymodal.core.errors import BodyTooLarge, InvalidRequest
 from manymodal.dialects.body import Body
 
-MAX_BODY_BYTES = 128 << 20
 _PARSED_ON_THE_LOOP = 64 << 10
 
 B = TypeVar("B", bound=Body)
@@ -20,8 +20,8 @@ async def read_body(request: Request, kind: type[B]) -> B:
     try:
         async for piece in request.stream():
             raw += piece
-            if len(raw) > MAX_BODY_BYTES:
-                raise BodyTooLarge(f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+            if len(raw) > limits.BODY_BYTES:
+                raise BodyTooLarge(f"The request body is larger than {limits.BODY_BYTES >> 20} MiB.")
     except ClientDisconnect:
         raise InvalidRequest("The connection closed before the whole body had come.") from None
     if len(raw) <= _PARSED_ON_THE_LOOP:

@@ -1,16 +1,16 @@
-"""The response to a chat or completions request, streamed or whole, which ends when its client leaves."""
+"""The response to any request that generates, streamed or whole, which ends when its client leaves."""
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 
 from fastapi.responses import Response
-from sse_starlette import EventSourceResponse, ServerSentEvent
+from sse_starlette import EventSourceResponse
 from starlette.types import Receive, Scope, Send
 
 from manymodal.core.request import Request
-from manymodal.dialects.reply import Json, Reply, error_body
+from manymodal.dialects.reply import Frame, Reply
 from manymodal.runtime.served import Choice, ServedModel
 from manymodal.server.errors import as_api_error, error_response
 
@@ -20,8 +20,11 @@ PING_SECONDS = 10
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
-def _event(data: Json) -> bytes:
-    return f"data: {_encode(data)}\n\n".encode()
+def _written(frames: Iterable[Frame]) -> bytes:
+    return "".join(
+        (f"event: {name}\n" if name else "") + f"data: {data if isinstance(data, str) else _encode(data)}\n\n"
+        for data, name in frames
+    ).encode()
 
 
 async def _client_leaves(receive: Receive) -> None:
@@ -54,12 +57,14 @@ class GenerationResponse(Response):
         try:
             choices = await self._model.prepare(self._requests)
             dropped = choices[0][0].dropped_turns
-            headers = {"x-manymodal-dropped-turns": str(dropped)} if dropped else {}
+            headers = {**self._reply.headers, **({"x-manymodal-dropped-turns": str(dropped)} if dropped else {})}
             if self._stream:
-                ping = ServerSentEvent(comment="ping", sep="\n")
                 events = self._server_sent_events(choices)
                 return EventSourceResponse(
-                    events, headers=headers, sep="\n", ping=PING_SECONDS, ping_message_factory=lambda: ping
+                    events,
+                    headers=headers,
+                    ping=PING_SECONDS,
+                    ping_message_factory=self._ping,  # type: ignore[arg-type]
                 )
             async with aclosing(self._model.stream(choices)) as collected:
                 async for index, event in collected:
@@ -67,23 +72,30 @@ class GenerationResponse(Response):
             body = await asyncio.to_thread(self._whole_body)
             return Response(body, headers=headers, media_type="application/json")
         except Exception as error:
-            return error_response(as_api_error(error))
+            return error_response(as_api_error(error), self._reply.error_body)
+
+    def _ping(self) -> bytes:
+        frame = self._reply.keep_alive()
+        return _written([frame]) if frame else b": ping\n\n"
 
     def _whole_body(self) -> str:
         """A choice at a time, because one long call to the encoder would keep the GIL from the event loop."""
         reply = self._reply.whole()
+        if "choices" not in reply:
+            return _encode(reply)
         choices = ",".join(map(_encode, reply.pop("choices")))
         return f'{_encode(reply)[:-1]},"choices":[{choices}]}}'
 
     async def _server_sent_events(self, choices: Sequence[Choice]) -> AsyncGenerator[bytes, None]:
         try:
+            if frames := self._reply.opening():
+                yield _written(frames)
             async with aclosing(self._model.stream(choices)) as events:
                 async for index, event in events:
-                    for chunk in self._reply.chunks(index, event):
-                        yield _event(chunk)
+                    if frames := self._reply.frames(index, event):
+                        yield _written(frames)
+            frames = self._reply.closing()
         except Exception as error:
-            yield _event(error_body(as_api_error(error)))
-            return
-        if usage := self._reply.usage_chunk():
-            yield _event(usage)
-        yield b"data: [DONE]\n\n"
+            frames = [self._reply.failure(as_api_error(error))]
+        if frames:
+            yield _written(frames)

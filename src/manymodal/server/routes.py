@@ -5,11 +5,15 @@ import asyncio
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 
-from manymodal.core.errors import EngineUnavailable
+from manymodal.core.errors import ContextLengthExceeded, EngineUnavailable
 from manymodal.dialects.chat_reply import ChatReply
 from manymodal.dialects.chat_request import ChatBody
 from manymodal.dialects.completions import CompletionBody, CompletionReply
+from manymodal.dialects.messages.reply import MessagesReply
+from manymodal.dialects.messages.request import CountTokensBody, MessagesBody
 from manymodal.dialects.reply import Json
+from manymodal.dialects.responses.reply import ResponsesReply
+from manymodal.dialects.responses.request import ResponsesBody
 from manymodal.dialects.tokenize import DetokenizeBody, TokenizeBody
 from manymodal.families.defaults import check_token_ids
 from manymodal.runtime.catalog import Catalog
@@ -52,6 +56,45 @@ async def completions(request: Request) -> Response:
     body = await read_body(request, CompletionBody)
     model = _catalog(request).find(body.model)
     return GenerationResponse(model, body.translate(), CompletionReply(body, model.name), stream=body.stream)
+
+
+@router.post("/v1/responses", openapi_extra=documented(ResponsesBody))
+async def create_response(request: Request) -> Response:
+    body = await read_body(request, ResponsesBody)
+    model, store = _catalog(request).find(body.model), request.app.state.responses
+    exchange = body.translate(*body.recall(store))
+    reply = ResponsesReply(body, exchange, model.name, store)
+    return GenerationResponse(model, [exchange.request], reply, stream=body.stream)
+
+
+@router.get("/v1/responses/{response_id}")
+async def retrieve_response(request: Request, response_id: str) -> Response:
+    return JSONResponse(request.app.state.responses.get(response_id).response)
+
+
+@router.delete("/v1/responses/{response_id}")
+async def delete_response(request: Request, response_id: str) -> Json:
+    request.app.state.responses.delete(response_id)
+    return {"id": response_id, "object": "response", "deleted": True}
+
+
+@router.post("/v1/messages", openapi_extra=documented(MessagesBody))
+async def create_message(request: Request) -> Response:
+    body = await read_body(request, MessagesBody)
+    model = _catalog(request).find(body.model)
+    return GenerationResponse(model, [body.translate()], MessagesReply(body, model.name), stream=body.stream)
+
+
+@router.post("/v1/messages/count_tokens", openapi_extra=documented(CountTokensBody))
+async def count_tokens(request: Request) -> Json:
+    body = await read_body(request, CountTokensBody)
+    try:
+        ((prompt, _),) = await _catalog(request).find(body.model).prepare([body.translate()])
+    except ContextLengthExceeded as error:
+        if error.exact:  # a client counts in order to find this out
+            return {"input_tokens": error.tokens}
+        raise
+    return {"input_tokens": len(prompt.token_ids)}
 
 
 @router.get("/v1/models")

@@ -11,8 +11,12 @@ from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from manymodal.core.checkpoint import Checkpoint
-from manymodal.core.errors import InvalidRequest, LoadError, Unsupported
+from manymodal.core.errors import InvalidRequest, LoadError
+from manymodal.core.events import CallArguments, Usage
 from manymodal.core.request import Chat, Message, Part, Role, ToolCall
+from manymodal.core.sampling import Reading
+from manymodal.text.calls.reader import DEEPSEEK, TAGGED, ReplyReader
+from manymodal.text.calls.syntax import CallSyntax
 from manymodal.text.control_tokens import ControlTokens
 from manymodal.text.tokenizer import Tokenizer
 from manymodal.text.turns import TurnRules, fit_turns
@@ -66,15 +70,13 @@ class ChatTemplate:
         self._content_as_parts = takes_media
         if not self._keeps("user"):
             self._content_as_parts = not takes_media
-        tool_use = self._probe(Chat(_PROBE_TOOL_USE, (_PROBE_TOOL,)))
         self._rules = TurnRules(
             leading_system=self._keeps("system", "user", in_order=False),
             later_system=self._keeps("system", "system", "user", "system", "user", "assistant", "system", "user"),
             repeated_roles=self._keeps("user", "user", "assistant", "assistant", "user"),
             leading_assistant=self._keeps("assistant", "user"),
-            tool_turns="probe_called" in tool_use and "probe_result" in tool_use,
         )
-        self._shows_tools = "probe_declared" in self._probe(Chat(_PROBE_TOOL_USE[:1], (_PROBE_TOOL,)))
+        self.call_syntax = self._find_call_syntax()
 
     def render(self, chat: Chat) -> str:
         """The prompt with the client's text escaped, for `ControlTokens.encode`."""
@@ -88,8 +90,16 @@ class ChatTemplate:
     def _refuse_what_would_be_lost(self, chat: Chat) -> None:
         if reserved := sorted(chat.template_variables.keys() & {*_RESERVED_VARIABLES, *self._special_tokens}):
             raise InvalidRequest(f"chat_template_kwargs cannot set '{reserved[0]}'.", "chat_template_kwargs")
-        if chat.tools and not self._shows_tools:
-            raise Unsupported("This model's chat template has no place for tools.", chat.tools_param)
+
+    def _find_call_syntax(self) -> CallSyntax | None:
+        """None unless the template shows tools and results, and writes calls in a way that we can read back."""
+        history = self._probe(Chat(_PROBE_TOOL_USE))
+        if "probe_result" in history and "probe_declared" in self._probe(Chat(_PROBE_TOOL_USE[:1], (_PROBE_TOOL,))):
+            for syntax in (TAGGED, DEEPSEEK):
+                reader = ReplyReader(Reading("none", syntax.name, frozenset({"probe_called"})))
+                if CallArguments('{"x": "y"}', Usage()) in reader.feed(history, Usage(), final=True):
+                    return syntax
+        return None
 
     def _probe(self, chat: Chat) -> str:
         try:
@@ -111,7 +121,7 @@ class ChatTemplate:
         rendered, _ = render_jinja_template(
             conversations=[[self._turn(message) for message in chat.messages]],
             tools=escape(chat.tools) or None,
-            chat_template=self._tool_source if chat.tools else self.source,
+            chat_template=self._tool_source if chat.involves_tools else self.source,
             add_generation_prompt=chat.ending == "reply",
             continue_final_message=chat.ending == "continue",
             **self._special_tokens,

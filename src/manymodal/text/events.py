@@ -11,6 +11,7 @@ from manymodal.core.prompt import Prompt
 from manymodal.core.sampling import Sampling
 from manymodal.text.stop import StopMatcher
 from manymodal.text.streamer import TokenStreamer
+from manymodal.text.thought import Thought
 from manymodal.text.tokenizer import Tokenizer
 
 
@@ -35,8 +36,10 @@ async def text_events(
     hidden_ids: Set[int],
 ) -> AsyncGenerator[Event, None]:
     silent_ids = hidden_ids | sampling.stop_token_ids
-    streamer = TokenStreamer(tokenizer, silent_ids=silent_ids, opens_text=prompt.opens_reply)
+    reading = sampling.reading
+    streamer = TokenStreamer(tokenizer, silent_ids=silent_ids, opens_text=prompt.opens_reply and not reading.formatted)
     stops = StopMatcher(sampling.stop)
+    thought = Thought(reading)  # only counts: what the stop matcher holds back would make a later count lag
     generated = offset = 0
     async with aclosing(streamer.read(outputs)) as pieces:
         async for output, piece in pieces:
@@ -45,16 +48,19 @@ async def text_events(
                 yield Text(prompt.echo.text, scores, Usage(len(prompt.token_ids), 0, output.cached_tokens))
                 offset = len(prompt.echo.text)
             generated += output.token_id is not None
-            usage = Usage(len(prompt.token_ids), generated, output.cached_tokens)
+            if output.token_id not in sampling.stop_token_ids:
+                thought.feed(piece)
+            usage = Usage(len(prompt.token_ids), generated, output.cached_tokens, thought.pieces)
             if output.token_id is not None:
                 scores = [_logprob(tokenizer, output.token_id, output.score, offset)] if output.score else []
                 offset += len(piece)
                 yield Text(stops.feed(piece, final=output.finish_reason is not None), scores, usage)
-            if stops.stopped or output.finish_reason:
+            if stops.found or output.finish_reason:
                 break
-    reason = "stop" if stops.stopped else output.finish_reason
+    # "stop" promises an answer that fits its format.
+    reason = ("length" if reading.formatted else "stop") if stops.found else output.finish_reason
     assert reason, "the engine ended a stream without a reason"
-    yield Finish(reason, usage)
+    yield Finish(reason, usage, stop_string=stops.found)
 
 
 async def trimmed(events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:

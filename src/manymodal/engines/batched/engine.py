@@ -40,8 +40,8 @@ class BatchedEngine(WorkerEngine):
 
     def _add(self, job: Job) -> None:
         sequence = Sequence(job.prompt, score_prompt=job.sampling.score_prompt)
-        self._jobs[sequence] = job
         self._samplers[sequence] = Sampler(job.sampling, job.prompt.token_ids)
+        self._jobs[sequence] = job
         self.runner.media.hold(sequence.media)
         self.scheduler.add(sequence)
 

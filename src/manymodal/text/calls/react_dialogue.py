@@ -1,12 +1,12 @@
 """Folds messages into the question-and-answer pairs that Qwen was trained on, with ReAct for functions."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from manymodal.core.errors import InvalidRequest
-from manymodal.core.request import Chat, Message
+from manymodal.core.request import Chat, Message, tool_name
 
 _DEFAULT_SYSTEM = "You are a helpful assistant."
 # The model was trained on these exact words.
@@ -38,8 +38,9 @@ class Exchange:
 
 def with_instruction(tools: Sequence[Mapping[str, Any]], question: str) -> str:
     lines, names = [], []
-    for function in (tool["function"] for tool in tools):
-        names.append(name := str(function.get("name_for_model") or function.get("name")))
+    for tool in tools:
+        function = tool["function"]
+        names.append(name := tool_name(tool))
         title = function.get("name_for_human") or function.get("name") or name
         use = function.get("description_for_model") or function.get("description") or ""
         parameters = json.dumps(function.get("parameters", {}), ensure_ascii=False)
@@ -47,15 +48,18 @@ def with_instruction(tools: Sequence[Mapping[str, Any]], question: str) -> str:
     return _REACT.format(tools="\n\n".join(lines), names=", ".join(names)) + f"\n\nQuestion: {question}"
 
 
-def _assistant_text(message: Message, text: str, *, has_tools: bool) -> str:
+def _assistant_text(message: Message, text: str, escape: Callable[[str], str], *, has_tools: bool) -> str:
     if not message.tool_calls:
         return f"Thought: I now know the final answer.\nFinal Answer: {text}" if has_tools else text
     actions = "".join(f"\nAction: {call.name}\nAction Input: {call.arguments}" for call in message.tool_calls)
-    return (text if text.startswith("Thought:") else f"Thought: {text}") + actions
+    return (text if text.startswith("Thought:") else f"Thought: {text}") + escape(actions)
 
 
-def fold(chat: Chat) -> tuple[str, list[Exchange]]:
-    """The system text and the exchanges. Where the makers' server refuses an order of roles, this merges in place."""
+def fold(chat: Chat, escape: Callable[[str], str] = str) -> tuple[str, list[Exchange]]:
+    """The system text and the exchanges. Where the makers' server refuses an order of roles, this merges in place.
+
+    `escape` is for what moves into an assistant's text without being the model's own.
+    """
     system: list[str] = []
     exchanges: list[Exchange] = []
     for index, message in enumerate(chat.messages):
@@ -70,12 +74,12 @@ def fold(chat: Chat) -> tuple[str, list[Exchange]]:
                 raise InvalidRequest(
                     f"messages[{index}] is a result, but no call comes before it.", f"messages[{index}]"
                 )
-            current.answer += f"\nObservation: {text}" + "\nThought:" * is_last
+            current.answer += f"\nObservation: {escape(text)}" + "\nThought:" * is_last
             current.messages += 1
         elif message.role == "assistant":
             if current is None:
                 exchanges.append(current := Exchange("", messages=0))
-            text = _assistant_text(message, text, has_tools=bool(chat.tools) and not continued)
+            text = _assistant_text(message, text, escape, has_tools=bool(chat.tools) and not continued)
             current.answer = text if current.answer is None else f"{current.answer}\n{text}"
             current.messages += 1
         elif current is not None and current.answer is None:

@@ -14,11 +14,13 @@ from manymodal.core.request import Chat, Request
 from manymodal.core.sampling import Sampling
 from manymodal.families.base import Family
 from manymodal.families.own_format import refuse_template_features
-from manymodal.families.qwen1.dialogue import Exchange, fold, with_instruction
 from manymodal.kernels.interface import Kernels
 from manymodal.nn import qwen1
 from manymodal.nn.decoder import BatchedModel
 from manymodal.nn.weights import Weights
+from manymodal.text.calls.react_dialogue import Exchange, fold, with_instruction
+from manymodal.text.calls.reader import react_for
+from manymodal.text.calls.syntax import CallSyntax
 from manymodal.text.events import trimmed
 from manymodal.text.tiktoken_file import load_tiktoken, split_pattern
 from manymodal.text.tokenizer import Tokenizer
@@ -56,17 +58,22 @@ class Qwen1Family(Family):
         if not isinstance(request.input, Chat):
             return sampling
         ends = set() if request.options.ignore_eos else {self.controls.id_of(_START), self.controls.id_of(_END)}
-        stop = (*sampling.stop, "Observation:") if request.input.tools else sampling.stop
-        return replace(sampling, stop=stop, stop_token_ids=sampling.stop_token_ids | ends)
+        return replace(sampling, stop_token_ids=sampling.stop_token_ids | ends)
 
     def build_streaming_iter(self, engine: Engine, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Event, None]:
         events = super().build_streaming_iter(engine, prompt, sampling)
-        return trimmed(events) if prompt.opens_reply else events
+        return trimmed(events) if prompt.opens_reply and not sampling.reading.formatted else events
+
+    def call_syntax(self, chat: Chat) -> CallSyntax:
+        return react_for(chat)
+
+    def with_tools_shown(self, chat: Chat) -> Chat:
+        return chat  # where the instruction goes depends on the window
 
     def build_chat(self, chat: Chat) -> Prompt:
         if not self.chats_about_text:
             raise Unsupported("This is a base model. Send it a prompt at /v1/completions.", "messages")
-        refuse_template_features(chat, takes_tools=True)
+        refuse_template_features(chat)
         system, exchanges = fold(chat)
         *earlier, last = exchanges
         if last.answer is not None:

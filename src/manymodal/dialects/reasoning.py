@@ -1,0 +1,19 @@
+"""How much a model may think, from each dialect's way of saying it."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
+
+
+def reasoning_controls(
+    effort: Effort | None, budget: int | None, variables: Mapping[str, Any]
+) -> tuple[int | None, dict[str, Any]]:
+    """The budget and the template's variables. A budget of 0 does for a template that has no switch."""
+    if variables.get("enable_thinking") is False:
+        budget = 0
+    elif budget is None:
+        budget = _BUDGETS.get(effort or "")
+    return budget, {"enable_thinking": False, **variables} if budget == 0 else dict(variables)

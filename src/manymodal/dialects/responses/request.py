@@ -1,0 +1,100 @@
+"""The body of POST /v1/responses."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from manymodal.core.errors import InvalidRequest, NotFound, PreviousResponseNotFound
+from manymodal.core.request import Chat, Request
+from manymodal.dialects.body import Fields
+from manymodal.dialects.content import check_media_count
+from manymodal.dialects.formats import ResponseFormat
+from manymodal.dialects.generation import MAX_ALTERNATIVES, SamplingBody
+from manymodal.dialects.reasoning import Effort, reasoning_controls
+from manymodal.dialects.responses.items import Item, as_items, to_messages
+from manymodal.dialects.responses.store import ResponseStore, weight
+from manymodal.dialects.responses.tools import Toolbox
+from manymodal.dialects.tools import openai_tool_choice
+
+
+class TextOptions(Fields):
+    format: ResponseFormat = ResponseFormat(type="text")
+    verbosity: Literal["medium"] = "medium"
+
+
+class ReasoningOptions(Fields):
+    effort: Effort | None = None
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A translated request, and what its reply needs to know of it."""
+
+    request: Request
+    toolbox: Toolbox
+    conversation: list[Item]
+    size: int
+
+
+class ResponsesBody(SamplingBody):
+    input: Annotated[list[Item], BeforeValidator(as_items)] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    max_output_tokens: int | None = Field(None, ge=1)
+    tools: list[dict[str, Any]] = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    thinking_token_budget: int | None = Field(None, ge=0)
+    chat_template_kwargs: dict[str, Any] = {}
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: list[str] = []
+    top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
+    metadata: dict[str, str] = {}
+
+    def recall(self, store: ResponseStore) -> tuple[list[Item], int]:
+        """The earlier conversation and its weight. This also replaces the references in `input`."""
+        for index, item in enumerate(self.input):
+            if item.is_reference:
+                if not (found := store.item(item.id or "")):
+                    raise InvalidRequest(f"input[{index}] refers to an item that is not stored.", f"input[{index}]")
+                self.input[index] = found
+        if not self.previous_response_id:
+            return [], 0
+        try:
+            stored = store.get(self.previous_response_id)
+        except NotFound as error:
+            raise PreviousResponseNotFound(error.message, "previous_response_id") from None
+        return list(stored.conversation), stored.size
+
+    def translate(self, earlier: list[Item], earlier_size: int) -> Exchange:
+        toolbox = Toolbox(self.tools)
+        placed = [("previous_response_id", item) for item in earlier]
+        placed += [(f"input[{index}]", item) for index, item in enumerate(self.input)]
+        if not placed:
+            raise InvalidRequest("input must be a string, or a list of at least one item.", "input")
+        choice = self.tool_choice
+        if isinstance(choice, dict) and isinstance(choice.get("name"), str):
+            choice = choice | {"name": toolbox.shown_name(choice["name"], choice.get("namespace"))}
+        budget, variables = reasoning_controls(
+            self.reasoning.effort, self.thinking_token_budget, self.chat_template_kwargs
+        )
+        chat = Chat(
+            to_messages(self.instructions, placed, toolbox),
+            toolbox.functions,
+            template_variables=variables,
+            tool_choice=openai_tool_choice(toolbox.functions, choice, parallel=self.parallel_tool_calls),
+            truncate=self.truncation == "auto",
+        )
+        check_media_count(chat)
+        scored = self.top_logprobs or "message.output_text.logprobs" in self.include
+        options = self._options(
+            max_tokens=self.max_output_tokens,
+            logprobs=self.top_logprobs if scored else None,
+            output_format=self.text.format.translate("text.format"),
+            reasoning_budget=budget,
+        )
+        return Exchange(Request(chat, options), toolbox, earlier + self.input, earlier_size + weight(self.input))

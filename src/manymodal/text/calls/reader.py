@@ -1,0 +1,74 @@
+"""Turns one choice's text into its reasoning, its answer and its calls."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+
+from manymodal.core.events import CallArguments, CallStart, Event, Finish, Reasoning, Text, Usage
+from manymodal.core.request import Chat
+from manymodal.core.sampling import Reading
+from manymodal.text.calls.deepseek import DeepseekMarkers
+from manymodal.text.calls.react import ReAct
+from manymodal.text.calls.scanner import Scanner
+from manymodal.text.calls.syntax import CallSyntax
+from manymodal.text.calls.tagged import Tagged
+from manymodal.text.calls.transcript import Transcript
+from manymodal.text.thought import Thought
+
+TAGGED, DEEPSEEK, REACT, REACT_RESUMED = Tagged(), DeepseekMarkers(), ReAct(resumed=False), ReAct(resumed=True)
+SYNTAXES: dict[str, CallSyntax] = {syntax.name: syntax for syntax in (TAGGED, DEEPSEEK, REACT, REACT_RESUMED)}
+
+
+def react_for(chat: Chat) -> CallSyntax:
+    return REACT_RESUMED if chat.messages[-1].role == "tool" else REACT
+
+
+class ReplyReader:
+    def __init__(self, reading: Reading) -> None:
+        self._thought = Thought(reading)
+        self._text, self._out = Scanner(), Transcript()
+        syntax = SYNTAXES[reading.call_syntax] if reading.call_syntax else None
+        self._steps = syntax.read(self._text, self._out, reading) if syntax else None
+        self.done = False  # nothing that the model could add would count
+
+    @property
+    def inside_call(self) -> bool:
+        return not self._out.call_is_whole
+
+    def feed(self, text: str, usage: Usage, *, final: bool = False, cut_short: bool = False) -> list[Event]:
+        reasoning, answer = self._thought.feed(text, final=final)
+        events: list[Event] = [Reasoning(reasoning, usage)] if reasoning else []
+        if self._steps is None:
+            return [*events, Text(answer, (), usage)] if answer else events
+        self._text.text += answer
+        self._text.ended, self._text.cut_short = final, cut_short
+        self.done = next(self._steps, True) is True
+        if self.done:
+            self._out.close()
+        for kind, piece in self._out.pieces:
+            if kind == "text":
+                events.append(Text(piece, (), usage))
+            else:
+                events.append(CallStart(piece, usage) if kind == "call" else CallArguments(piece, usage))
+        self._out.pieces.clear()
+        return events
+
+
+async def read_reply(events: AsyncGenerator[Event, None], reading: Reading) -> AsyncGenerator[Event, None]:
+    reader = ReplyReader(reading)
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Finish):
+                cut_short = event.reason == "length" or event.stop_string is not None
+                for found in reader.feed("", event.usage, final=True, cut_short=cut_short):
+                    yield found
+                yield replace(event, reason="length") if reader.inside_call else event
+                return
+            assert isinstance(event, Text)
+            read = reader.feed(event.text, event.usage)
+            first = read.pop(0).text if read and isinstance(read[0], Text) else ""  # type: ignore[union-attr]
+            for found in (replace(event, text=first), *read):
+                yield found
+            if reader.done:
+                break
+    yield Finish("length" if reader.inside_call else "stop", event.usage)

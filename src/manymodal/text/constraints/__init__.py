@@ -1,0 +1,1 @@
+"""Limits on what a model may write, enforced token by token with llguidance."""

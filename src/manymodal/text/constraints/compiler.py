@@ -1,0 +1,96 @@
+"""Compiles a request's constraints, on the request's own thread, and keeps the recent ones."""
+
+import re
+import threading
+from collections.abc import Callable, Set
+from functools import partial
+
+from cachetools import LRUCache
+from llguidance import LLMatcher, LLParserLimits
+
+from manymodal.core.errors import InvalidRequest
+from manymodal.core.request import Chat, OutputFormat, Request, tool_name
+from manymodal.core.sampling import Reading
+from manymodal.text.calls.syntax import CallSyntax
+from manymodal.text.constraints import grammar
+from manymodal.text.constraints.guide import Rules
+from manymodal.text.constraints.vocabulary import Vocabulary
+from manymodal.text.tokenizer import Tokenizer
+
+_GRAMMARS_KEPT = 64
+_LIMITS = LLParserLimits(verbose_errors=False)
+_ANY_OBJECT = {"type": "object"}
+_NO_ARGUMENTS = {"type": "object", "properties": {}}
+_QUOTED_SOURCE = re.compile(r"\n\s*\d+ \|.*|\n<non-verbose/>| Enable 'coerce_one_of'.*", re.DOTALL)
+
+
+class ConstraintCompiler:
+    def __init__(self, tokenizer: Tokenizer, size: int, hidden_ids: Set[int]) -> None:
+        self._make_vocabulary = partial(Vocabulary, tokenizer, size, hidden_ids)
+        self._vocabulary: Vocabulary | None = None
+        self._recent: LRUCache[str, LLMatcher] = LRUCache(_GRAMMARS_KEPT)
+        self._lock = threading.Lock()
+
+    def prepare(self) -> Vocabulary:
+        with self._lock:
+            self._vocabulary = self._vocabulary or self._make_vocabulary()
+            return self._vocabulary
+
+    def compile(self, request: Request, reading: Reading, syntax: CallSyntax, budget: int | None) -> Rules | None:
+        chat, answer = request.input, request.options.output_format
+        matcher, ends_after_calls = None, False
+        if isinstance(chat, Chat) and reading.calls_enforced:
+            matcher = self._for_calls(chat, reading, syntax, answer)
+            ends_after_calls = chat.tool_choice.mode == "required" or bool(answer and answer.kind == "json")
+        elif answer:
+            matcher = self._matcher(partial(grammar.format_grammar, answer), answer.param, answer.param)
+        elif isinstance(chat, Chat) and chat.involves_tools and chat.tool_choice.mode == "none":
+            matcher = self._matcher(partial(grammar.no_calls_grammar, syntax), "tool_choice", "tool_choice")
+        if matcher is None and (budget is None or reading.thought == "none"):
+            return None
+        return Rules(self.prepare(), reading, matcher, budget, ends_after_calls)
+
+    def _for_calls(self, chat: Chat, reading: Reading, syntax: CallSyntax, answer: OutputFormat | None) -> LLMatcher:
+        forced, param = chat.tool_choice.mode == "required", chat.tools_param
+        writers: dict[str, Callable[[], str]] = {}
+        for tool in chat.tools:
+            if (name := tool_name(tool)) in reading.tools:
+                schema = tool["function"].get("parameters") or _NO_ARGUMENTS
+                # Qwen's plugins list their parameters in a form of their own.
+                enforced = (forced or tool["function"].get("strict")) and isinstance(schema, dict)
+                writers[name] = partial(grammar.arguments_grammar, schema if enforced else _ANY_OBJECT)
+
+        def write() -> str:
+            arguments = {name: writer() for name, writer in writers.items()}
+            parallel = not reading.one_call
+            if forced:
+                return grammar.calls_grammar(syntax, arguments, parallel=parallel, otherwise="nothing")
+            return grammar.calls_grammar(syntax, arguments, parallel=parallel, otherwise=answer or "text")
+
+        try:
+            return self._matcher(write, "The tools", param)
+        except InvalidRequest:  # find the part at fault
+            if answer:
+                self._matcher(partial(grammar.format_grammar, answer), answer.param, answer.param)
+            for name, writer in writers.items():
+                self._matcher(writer, f"The parameters of the tool '{name[:100]}'", param)
+            raise
+
+    def _matcher(self, write: Callable[[], str], subject: str, param: str) -> LLMatcher:
+        vocabulary = self.prepare()
+        try:
+            source = write()
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequest(f"{subject} cannot be enforced: {str(error)[:400]}", param) from None
+        with self._lock:
+            if (matcher := self._recent.get(source)) is not None:
+                return matcher
+        matcher = LLMatcher(vocabulary.compiled, source, log_level=0, limits=_LIMITS)  # releases the GIL
+        matcher.compute_bitmask()  # the dearest mask, and the first to show a grammar that leads nowhere
+        if matcher.is_error():
+            reason = " ".join(_QUOTED_SOURCE.sub("", matcher.get_error()).split())
+            reason = reason.replace("NoExtensionBias", "no text satisfies it")
+            raise InvalidRequest(f"{subject} cannot be enforced: {reason[:400]}", param)
+        with self._lock:
+            self._recent[source] = matcher
+        return matcher

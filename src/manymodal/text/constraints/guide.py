@@ -1,0 +1,106 @@
+"""Follows one choice through its thought and its grammar, and says which tokens may come next."""
+
+from collections import deque
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+
+import numpy as np
+from llguidance import LLMatcher
+
+from manymodal.core.errors import GenerationFailed
+from manymodal.core.sampling import Reading, TokenMask
+from manymodal.text.constraints.vocabulary import Vocabulary
+from manymodal.text.thought import CLOSER, GAP, OPENER, Thought
+from manymodal.text.tokenizer import utf8_stream
+
+
+@dataclass(frozen=True)
+class Rules:
+    """A compiled constraint. The grammar covers the answer, and the budget the thought before it."""
+
+    vocabulary: Vocabulary
+    reading: Reading
+    matcher: LLMatcher | None = None  # never advanced: each choice takes a copy
+    reasoning_budget: int | None = None
+    ends_after_calls: bool = False
+
+    def start(self, stop_token_ids: Set[int]) -> "RulesGuide":
+        return RulesGuide(self, stop_token_ids)
+
+
+class RulesGuide:
+    def __init__(self, rules: Rules, stop_token_ids: Set[int]) -> None:
+        self._rules = rules
+        self._vocabulary = vocabulary = rules.vocabulary
+        self._matcher = rules.matcher.deep_copy() if rules.matcher else None
+        self._ends = [token_id for token_id in stop_token_ids if not vocabulary.tokens[token_id]]
+        self._stops = list(stop_token_ids)
+        self._thought = Thought(rules.reading)
+        self._utf8 = utf8_stream()
+        self._forced: deque[int] = deque()
+        self._is_first = True
+        self._enforce_budget()
+
+    @property
+    def _answering(self) -> bool:
+        return self._thought.state != "inside" and not self._forced
+
+    @property
+    def satisfied(self) -> bool:
+        return self._matcher is None or self._matcher.is_accepting()
+
+    @property
+    def exhausted(self) -> bool:
+        matcher = self._matcher
+        return bool(matcher and self._answering and matcher.is_stopped() and not matcher.is_error())
+
+    def banned(self, favourite: Callable[[], int]) -> TokenMask | None:
+        if self._forced:
+            return self._all_but([self._forced[0]])
+        if self._matcher is None:
+            return None
+        if not self._answering:
+            return None if self.satisfied else ~self._all_but(self._ends)
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error():
+            raise GenerationFailed(f"The constraint failed while decoding: {self._matcher.get_error()[:300]}")
+        banned = np.unpackbits(~bits, count=self._vocabulary.size, bitorder="little").view(np.bool_)
+        if self.satisfied:
+            banned[self._stops] = False
+            # A model that wants to chat after its calls would otherwise be pressed into one call after another.
+            if self._rules.ends_after_calls and self._ends and banned[favourite()]:
+                return self._all_but(self._ends)
+        # Set against only the few tokens that a grammar allows, a thought would win far too often.
+        may_think = self._is_first and self._thought.state == "undecided"
+        if may_think and self._vocabulary.tokens[wanted := favourite()] == OPENER.encode():
+            banned[wanted] = False
+        if banned.all():
+            raise GenerationFailed("The constraint has reached a point where none of the model's tokens can follow.")
+        return banned
+
+    def accept(self, token_id: int) -> None:
+        was_answering, self._is_first = self._answering, False
+        if self._forced:
+            self._forced.popleft()
+        was_inside = self._thought.state == "inside"
+        _, answer = self._thought.feed(self._utf8.decode(self._vocabulary.tokens[token_id]))
+        if self._thought.state == "inside":
+            if was_answering and self._rules.matcher:  # the grammar starts afresh after the thought
+                self._matcher = self._rules.matcher.deep_copy()
+            self._enforce_budget()
+        elif self._matcher and was_answering:
+            self._matcher.consume_token(token_id)
+        elif self._matcher and answer:  # the token that ended the thought began the answer
+            self._matcher.consume_tokens(self._vocabulary(answer.encode()))
+        elif self._matcher and was_inside:
+            self._forced = deque(self._vocabulary(GAP.encode()))
+
+    def _enforce_budget(self) -> None:
+        budget, thought = self._rules.reasoning_budget, self._thought
+        if budget is not None and thought.state == "inside" and thought.pieces >= budget and not self._forced:
+            self._forced.extend(self._vocabulary(CLOSER.encode()))
+
+    def _all_but(self, token_ids: list[int]) -> TokenMask:
+        banned = np.ones(self._vocabulary.size, np.bool_)
+        banned[token_ids] = False
+        return banned
