@@ -1,4 +1,6 @@
 # What `make run` serves. Every flag of `manymodal serve` is a key here: see docs/configuration.md.
 models:
-  - HuggingFaceTB/SmolLM2-360M-Instruct
-  - HuggingFaceTB/SmolVLM-256M-Instruct
+  - model: HuggingFaceTB/SmolLM2-360M-Instruct
+    preload: true
+  - model: HuggingFaceTB/SmolVLM-256M-Instruct
+    preload: true

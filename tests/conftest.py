@@ -53,12 +53,12 @@ def api(request, tiny_text, tiny_vision):
 def scripted_model(tiny_text):
     """Makes a model whose engine plays a script. The script starts as a short reply."""
 
-    def make(folder=tiny_text, max_requests=100, model_options=None, **engine_options):
+    def make(folder=tiny_text, model_options=None, **engine_options):
         checkpoint = Checkpoint(folder)
         family = family_for(checkpoint)(checkpoint, FamilyOptions(model_options=model_options or {}))
         engine = ScriptedEngine(family.context_length, **engine_options)
         engine.script = [*family.tokenizer.encode("Hello there"), miniatures.END_IDS[0]]
-        return ServedModel("scripted", family, engine, max_requests)
+        return ServedModel("scripted", family, engine)
 
     return make
 

@@ -15,12 +15,12 @@ WITHOUT_NATIVE = "import sys; sys.modules['manymodal.kernels._native'] = None; i
 
 
 @contextmanager
-def daemon(command):
+def daemon(command, until="-d '"):
     """Yields the process and all that it printed on the way up."""
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:
             printed = ""
-            while "-d '" not in printed:
+            while until not in printed:
                 printed += (line := process.stdout.readline())
                 assert line, printed
             yield process, printed
@@ -47,6 +47,14 @@ def test_without_the_native_module_it_says_so_and_serves(tiny_text):
     with daemon(command) as (_, printed):
         assert "slower plain PyTorch kernels" in printed
         assert send_the_printed_request(printed).json()["model"] == str(tiny_text)
+
+
+def test_a_model_that_fails_to_load_ends_the_daemon_only_if_it_is_the_only_one(tiny_text, tmp_path):
+    alone = subprocess.run([*SERVE, str(tmp_path), "--port", "0"], capture_output=True, text=True)
+    assert (alone.returncode, alone.stderr.count("\n"), "no config.json" in alone.stderr) == (1, 1, True)
+    with daemon([*SERVE, str(tmp_path), f"good={tiny_text}", "--port", "0", "--device", "cpu"]) as (_, printed):
+        assert "no config.json" in printed
+        assert send_the_printed_request(printed).json()["model"] == "good"
 
 
 def test_a_busy_port_is_one_line(tiny_text):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from manymodal.core.errors import LoadError
-from manymodal.runtime.settings import load_settings
+from manymodal.runtime.configure import load_settings
 
 
 @pytest.fixture
@@ -39,12 +39,51 @@ def test_a_file_saved_on_windows(config, encoding):
     assert (settings.models[0].model, settings.kv_cache_memory_bytes) == ("a", 2 << 30)
 
 
+@pytest.mark.parametrize("size", ["8GiB", "8gb", "8 G", "8Gi", "8192mb", "8.0GB", str(8 << 30)])
+def test_a_size_is_read_in_powers_of_two(config, size):
+    assert load_settings({}, config(f"models: [a]\nmemory_budget: {size}")).memory_budget == 8 << 30
+
+
+def test_values_are_read_as_they_were_meant(config):
+    text = "api_key: 0123\nidle_timeout: 10 min\nmodels:\n\u00a0 - &a {model: \u201ca\u201d, name: 1.10, dtype: bf16}\n"
+    settings = load_settings({}, config(text + "  - {<<: *a, name: no, pinned: yes, aliases: ~}"))
+    assert (settings.api_key, settings.idle_timeout) == ("0123", 600)
+    entries = [(entry.model, entry.name, entry.dtype, entry.pinned) for entry in settings.models]
+    assert entries == [("a", "1.10", "bfloat16", False), ("a", "no", "bfloat16", True)]
+
+
+def test_a_models_own_setting_beats_the_files_but_not_a_flag(config):
+    path = config("max_model_len: 3\nmax_num_seqs: 3\nmodels: [{model: a, max_model_len: 2, dtype: float16}]")
+    settings = load_settings({"dtype": "float32"}, path)
+    entry = settings.completed(settings.models[0])
+    assert (entry.max_num_seqs, entry.max_model_len, entry.dtype) == (3, 2, "float32")
+
+
+def test_a_folder_is_looked_for_beside_the_file(config, tmp_path):
+    (tmp_path / "weights").mkdir()
+    (entry,) = load_settings({}, config("models: [./weights]")).models
+    assert (entry.served_name, entry.model) == ("./weights", str(tmp_path / "weights"))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("models: [a]\nmax_model_length: 3", r"daemon.yaml: 'max_model_length' .* Did you mean 'max_model_len'"),
-        ("models: [a]\ndtype: int4", r"daemon.yaml: dtype: .*bfloat16"),
-        ("models: [{model: a, nme: b}]", r"daemon.yaml: models.0.nme"),
+        ("models: [a]\nmax_model_length: 3", r"daemon.yaml, line 2: max_model_length: .* mean 'max_model_len'"),
+        ("models: [a]\ndtype: int4", r"line 2: dtype: .*'bfloat16'.* not 'int4'"),
+        ("models:\n- model: a\n  nme: b", r"line 3: models\[0\].nme: .* mean 'name'"),
+        ("models:\n- path: a", r"models\[0\].path: .* mean 'model'"),
+        ("models:\n- model: a\n  temperature: 0", "belongs under a model's 'sampling:'"),
+        ("models:\n- model: a\n  sampling: {top_p: 9}", r"line 3: models\[0\].sampling.top_p: .* 1, not '9'"),
+        ("models: [a]\npinned: true", "belongs in a model's entry"),
+        ("models:\n  a: {model: b}", "must be a list"),
+        ("models: [a]\nmemory_budget: 8", "line 2: memory_budget: .* Add a unit"),
+        ("models: [a]\nidle_timeout: soon", "such as 30s or 10m, not 'soon'"),
+        ("models: [a]\nmodels: [b]", "line 2: 'models' is given twice"),
+        ("models:\n\t- a", "line 2, .* not tabs"),
+        ("```yaml\nmodels: [a]\n```", "Remove the ``` lines"),
+        ("models: &loop [*loop]", "not valid YAML"),
+        ("models: [{model: a, pinned: yes}, b]\nmax_loaded_models: 1", "max_loaded_models: .* at least 2"),
+        ("models: [a, {model: b, aliases: a}]", "both named 'a'"),
         ("models: [a", "not valid YAML"),
         ("- a", "keys and values"),
         ("models: [a, a]", "both named 'a'"),

@@ -42,7 +42,7 @@ def test_work_stops_and_memory_is_freed_when_clients_leave(batched, monkeypatch,
         for _ in range(5):  # more than a batch, so some leave while queued
             clients.enter_context(batched.open_socket(stream=stream, n=n, **ENDLESS))
         wait_until(lambda: len(steps) >= 3 and batched.model.engine.scheduler.waiting)
-    wait_until(lambda: is_idle(batched.model.engine) and batched.model.requests_in_flight == 0)
+    wait_until(lambda: is_idle(batched.model.engine) and batched.in_flight == 0)
     assert len(steps) < ENDLESS["max_tokens"] / 2
 
 
@@ -88,9 +88,8 @@ def test_a_request_with_many_choices_leaves_room_for_others(batched, monkeypatch
 
 
 def test_requests_that_outlast_a_shutdown_get_an_error(tiny_text, monkeypatch):
-    monkeypatch.setattr("manymodal.server.app._DRAIN_SECONDS", 0.2)
     with ThreadPoolExecutor(2) as pool:
-        with serving(load(tiny_text)) as api:
+        with serving(load(tiny_text), drain_timeout=0.2) as api:
             slowed(api.model.engine, monkeypatch)
             whole, stream = (
                 pool.submit(
@@ -116,7 +115,7 @@ def test_the_reference_engine_stops_when_a_client_leaves(tiny_text):
 def test_a_client_that_stops_reading_holds_nobody_up(batched):
     expected = content(batched.chat(temperature=0))
     with batched.open_socket(stream=True, n=16, logprobs=True, top_logprobs=20, **ENDLESS):
-        wait_until(lambda: batched.model.requests_in_flight == 1)
+        wait_until(lambda: batched.in_flight == 1)
         assert content(batched.chat(temperature=0)) == expected
 
 

@@ -87,14 +87,14 @@ def test_an_unknown_model_is_a_404(api):
 
 
 def test_a_full_queue_is_a_429_until_a_place_is_free(scripted_model):
-    with serving(scripted_model(max_requests=2)) as api:
+    with serving(scripted_model(), max_num_queued_reqs=2) as api:
         say(api, gate := threading.Event())
         with api.open_socket(), api.open_socket(stream=True):
-            wait_until(lambda: api.model.requests_in_flight == 2)
+            wait_until(lambda: api.in_flight == 2)
             response = api.post(stream=True)
             assert error_of(response, 429)["code"] == "queue_full"
             assert int(response.headers["retry-after"]) > 0
-        wait_until(lambda: api.model.requests_in_flight == 0)
+        wait_until(lambda: api.in_flight == 0)
         gate.set()
         assert api.post().status_code == 200
 
@@ -240,7 +240,7 @@ def test_a_key_guards_every_route_but_health(scripted_model):
 
 
 def test_an_oversized_body_is_a_413(api, monkeypatch):
-    monkeypatch.setattr("manymodal.server.bodies.MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr("manymodal.core.limits.BODY_BYTES", 1000)
     assert error_of(api.post(messages=[user("a" * 2000)]), 413)["code"] == "request_too_large"
 
 

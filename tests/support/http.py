@@ -1,5 +1,6 @@
 """A real server on a loopback socket, and a client that holds every reply to OpenAI's schemas."""
 
+import asyncio
 import copy
 import json
 import socket
@@ -12,6 +13,9 @@ import openai
 from jsonschema import Draft202012Validator
 
 from manymodal.runtime.catalog import Catalog
+from manymodal.runtime.footprint import Footprint
+from manymodal.runtime.settings import ModelEntry, Settings
+from manymodal.runtime.source import ModelSource
 from manymodal.server.app import create_server
 from tests.support.outside import SHARED
 from tests.support.running import wait_until
@@ -69,13 +73,18 @@ class Api:
     def __init__(self, port, catalog):
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
-        self.model = catalog.default
+        self.catalog = catalog
+        self.model = catalog.default.model
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.sdk = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none")
 
+    @property
+    def in_flight(self):
+        return sum(slot.requests_in_flight for slot in self.catalog)
+
     def body(self, route, fields):
         given = {"messages": [user("Hello")]} if route == CHAT else {"prompt": "Once upon a time"}
-        return {"model": self.model.name, **given, "max_tokens": 8, **fields}
+        return {"model": self.catalog.default.name, **given, "max_tokens": 8, **fields}
 
     def post(self, route=CHAT, **fields):
         return self.http.post(route, json=self.body(route, fields))
@@ -110,10 +119,30 @@ class Api:
         return connection
 
 
+class Loaded(ModelSource):
+    """The source of a model that a test has made already."""
+
+    def __init__(self, model, settings):
+        super().__init__(ModelEntry(model=model.name, preload=True), settings)
+        self.load_family = lambda: model.family
+        self.measure = lambda family: Footprint(0, 0, "cpu", 1)
+        self.load = lambda family, footprint: model
+
+
+def serving(*models, **settings):
+    settings = Settings(**settings)
+    return serving_catalog(Catalog([Loaded(model, settings) for model in models], settings))
+
+
+def serving_on_demand(*entries, **settings):
+    settings = Settings(models=list(entries), device="cpu", **settings)
+    return serving_catalog(Catalog([ModelSource(entry, settings) for entry in settings.models], settings))
+
+
 @contextmanager
-def serving(*models, api_key=None):
-    catalog = Catalog(models)
-    server = create_server(catalog, api_key)
+def serving_catalog(catalog):
+    assert asyncio.run(catalog.preload())
+    server = create_server(catalog)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
@@ -126,4 +155,3 @@ def serving(*models, api_key=None):
             api.sdk.close()
             server.should_exit = True
             thread.join()
-            catalog.close()

@@ -11,6 +11,7 @@ from manymodal.runtime import hub
 SHARED = Path(__file__).resolve().parents[3] / "shared"
 
 SMOL_TEXT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_TEXT_LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOL_VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 

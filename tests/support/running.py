@@ -4,8 +4,8 @@ import asyncio
 import time
 
 from manymodal.core.request import Options, Request
-from manymodal.runtime.loader import load_model
 from manymodal.runtime.settings import ModelEntry, Settings
+from manymodal.runtime.source import load_model
 
 loaded = []
 

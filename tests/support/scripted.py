@@ -24,6 +24,8 @@ class ScriptedEngine(WorkerEngine):
     def _reset(self):
         self._waiting.clear()
 
+    _release = _reset
+
     def _advance(self):
         if self._waiting:
             self._play(self._waiting.pop(0))

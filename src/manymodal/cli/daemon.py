@@ -1,11 +1,16 @@
 """Starts the daemon: takes the port, loads the models, says how to reach them, and serves."""
 
+import asyncio
 import gc
 import json
+import logging
 import shlex
+import signal
 import socket
+import sys
 from typing import TYPE_CHECKING
 
+from manymodal.cli.logs import adopt_library_logs, log_in_the_background, start_logging
 from manymodal.core.errors import LoadError
 from manymodal.runtime.settings import Settings
 
@@ -13,25 +18,35 @@ if TYPE_CHECKING:
     from manymodal.runtime.catalog import Catalog
 
 
-def run_daemon(settings: Settings) -> None:
+def run_daemon(settings: Settings) -> bool:
+    """False if there was nothing to serve, in which case the log says why."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # an orderly exit would wait for a download
+    start_logging(settings.log_format)
     # The port comes first, so that a busy one fails before the slow imports and downloads.
     with _bind(settings.host, settings.port) as listener:
         from manymodal.runtime.catalog import Catalog
         from manymodal.runtime.hardware import fit_threads_to_quota
-        from manymodal.runtime.loader import load_model
+        from manymodal.runtime.source import ModelSource
         from manymodal.server.app import create_server
 
         fit_threads_to_quota()
-        catalog = Catalog([load_model(entry, settings) for entry in settings.models])
-        server = create_server(catalog, settings.api_key)
+        adopt_library_logs(settings.log_format)
+        catalog = Catalog([ModelSource(entry, settings) for entry in settings.models], settings)
+        server = create_server(catalog)
         gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
+        # A step gives up the GIL dozens of times, and would wait the default 5 ms for it whenever a thread parses.
+        sys.setswitchinterval(0.0005)
         try:
+            if not asyncio.run(catalog.preload()):
+                return False
             try:
                 listener.listen()
             except OSError as error:  # another process took the port while the models loaded
                 raise _port_error(settings.host, settings.port, error) from error
-            print(_banner(catalog, settings, listener.getsockname()[1]), flush=True)
+            _announce(catalog, listener.getsockname()[1])
+            log_in_the_background()
             server.run([listener])
+            return True
         finally:
             catalog.close()
 
@@ -51,18 +66,23 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _banner(catalog: "Catalog", settings: Settings, port: int) -> str:
+def _announce(catalog: "Catalog", port: int) -> None:
+    settings = catalog.settings
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+    if settings.log_format == "json":
+        return logging.getLogger(__name__).info("manymodal is serving at %s", url)
     lines = ["", f"manymodal is serving at {url}", ""]
-    for model in catalog:
-        lines += [f"  {model.name}", f"    engine {model.engine.name}, {model.engine.description}"]
+    for slot in catalog:
+        engine = slot.model.engine if slot.model else None
+        state = f"engine {engine.name}, {engine.description}" if engine else "loads at its first request"
+        lines += [f"  {slot.name}", f"    {'failed to load, as logged above' if slot.last_error else state}"]
 
-    model = catalog.default
-    chat = model.family.chats_about_text
+    model = next((slot for slot in catalog if slot.model), catalog.default)
+    chat = model.model.family.chats_about_text if model.model else True
     route = "chat/completions" if chat else "completions"
     question = {"messages": [{"role": "user", "content": "Hello!"}]} if chat else {"prompt": "Once upon a time"}
     body = shlex.quote(json.dumps({"model": model.name, **question, "max_tokens": 64}))
     key = ' -H "Authorization: Bearer $MANYMODAL_API_KEY"' if settings.api_key else ""
     curl = f"  curl {url}/{route} -H 'Content-Type: application/json'{key} \\\n    -d {body}"
-    return "\n".join([*lines, "", "Try it:", "", curl, ""])
+    print("\n".join([*lines, "", "Try it:", "", curl, ""]), flush=True)

@@ -1,6 +1,5 @@
 """The commands and their flags."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,8 @@ import typer
 from typer import Argument, Option
 
 from manymodal.core.errors import LoadError
-from manymodal.runtime.settings import DtypeName, EngineName, load_settings
+from manymodal.runtime.configure import load_settings
+from manymodal.runtime.settings import DtypeName, EngineName, LogFormat
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -25,6 +25,12 @@ def serve(
     host: Annotated[str | None, Option(help="The address to listen on. [default: 127.0.0.1]")] = None,
     port: Annotated[int | None, Option(help="0 takes any free port. [default: 8000]")] = None,
     api_key: Annotated[str | None, Option(help="Require this bearer key on every route but /health.")] = None,
+    admin_key: Annotated[str | None, Option(help="The key for the /admin routes. [default: the API key]")] = None,
+    memory_budget: Annotated[
+        str | None, Option(help="For all weights and KV caches, such as 8GiB. [default: 90% of free memory]")
+    ] = None,
+    max_loaded_models: Annotated[int | None, Option(help="Models in memory at once. [default: all that fit]")] = None,
+    idle_timeout: Annotated[str | None, Option(help="Unload a model unused for this long, such as 10m.")] = None,
     engine: Annotated[EngineName | None, Option(help="auto takes batched wherever it can.")] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1 and so on.")] = None,
     dtype: Annotated[DtypeName | None, Option(help="auto follows the checkpoint.")] = None,
@@ -35,10 +41,25 @@ def serve(
         int | None, Option(help="Requests running or waiting, for each model, before a 429. [default: 1024]")
     ] = None,
     kv_cache_memory_bytes: Annotated[
-        str | None, Option(help="Each model's KV cache, such as 2GiB. [default: from free memory]")
+        str | None, Option(help="Each model's KV cache, such as 2GiB. [default: from the budget]")
+    ] = None,
+    request_timeout: Annotated[str | None, Option(help="The longest that a request may take. [default: 1h]")] = None,
+    load_timeout: Annotated[str | None, Option(help="How long a request waits for its model. [default: 10m]")] = None,
+    drain_timeout: Annotated[
+        str | None, Option(help="How long running requests get at SIGTERM or an unload. [default: 20s]")
     ] = None,
     stall_timeout: Annotated[
-        float | None, Option(help="Seconds without progress before a model's requests fail. [default: 600]")
+        str | None, Option(help="Time without progress before a model's requests fail. [default: 10m]")
+    ] = None,
+    response_store_bytes: Annotated[
+        str | None, Option(help="Memory for stored /v1/responses. [default: 256MiB]")
+    ] = None,
+    log_format: Annotated[LogFormat | None, Option(help="[default: text]")] = None,
+    enable_log_requests: Annotated[
+        bool | None, Option("--enable-log-requests", help="Log request bodies, prompts and all.")
+    ] = None,
+    allowed_origins: Annotated[
+        str | None, Option(help="Web origins that CORS admits, with commas between, or *. [default: none]")
     ] = None,
     allow_private_media: Annotated[
         bool | None, Option("--allow-private-media", help="Fetch image URLs on private and loopback addresses too.")
@@ -55,12 +76,12 @@ def serve(
     flags = dict(locals(), models=models or None)
     del flags["config"]
     flags["model_options"] = dict(option.partition("=")[::2] for option in model_options) if model_options else None
-    logging.basicConfig(format="%(levelname)s: %(message)s")
     try:
         settings = load_settings(flags, config)
         from manymodal.cli.daemon import run_daemon
 
-        run_daemon(settings)
+        if not run_daemon(settings):
+            raise typer.Exit(1)
     except LoadError as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None

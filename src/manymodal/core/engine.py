@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from manymodal.core.prompt import Prompt
 from manymodal.core.sampling import FinishReason, Sampling
@@ -25,6 +25,13 @@ class Output:
     prompt_scores: Sequence[Score] = ()  # on the first output, for every prompt token but the first
 
 
+class EngineLoad(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    cache_blocks: int = 0
+    cache_blocks_used: int = 0
+
+
 class Engine(Protocol):
     name: str
     description: str  # device, dtype, kernels and cache, for the operator
@@ -37,4 +44,11 @@ class Engine(Protocol):
     def fault(self) -> str | None:
         """Why the engine cannot serve just now, if it cannot."""
 
-    def close(self) -> None: ...
+    @property
+    def is_alive(self) -> bool:
+        """A stalled engine is alive, and may yet go on. A dead one must be replaced."""
+
+    def load(self) -> EngineLoad: ...
+
+    def close(self, reason: str = ...) -> None:
+        """Fail the open requests with `reason`, and let go of the weights."""

@@ -4,6 +4,14 @@
 class LoadError(Exception):
     """A model or the daemon's settings cannot be loaded. The operator sees this as one line."""
 
+    def for_client(self) -> "ApiError":
+        return LoadFailed(str(self), "model")
+
+
+class InsufficientMemory(LoadError):
+    def for_client(self) -> "ApiError":
+        return ModelDoesNotFit(str(self), "model")
+
 
 class ApiError(Exception):
     """A request failed. Unless `retryable`, the same request would fail again."""
@@ -48,6 +56,11 @@ class Unauthorized(InvalidRequest):
     code = "invalid_api_key"
 
 
+class Forbidden(InvalidRequest):
+    status = 403
+    code = "forbidden"
+
+
 class NotFound(InvalidRequest):
     status = 404
     code: str | None = "not_found"
@@ -59,6 +72,16 @@ class PreviousResponseNotFound(InvalidRequest):
 
 class ModelNotFound(NotFound):
     code = "model_not_found"
+
+
+class ClientTooSlow(InvalidRequest):
+    status = 408
+    code = "client_too_slow"
+
+
+class Conflict(InvalidRequest):
+    status = 409
+    code = "conflict"
 
 
 class BodyTooLarge(InvalidRequest):
@@ -79,6 +102,20 @@ class GenerationFailed(ApiError):
     @classmethod
     def because(cls, cause: BaseException) -> "GenerationFailed":
         return cls(f"The model failed on this request: {type(cause).__name__}: {str(cause)[:300]}")
+
+
+class LoadFailed(ApiError):
+    code = "model_load_failed"
+
+
+class ModelDoesNotFit(ApiError):
+    status = 507
+    code = "insufficient_memory"
+
+
+class DeadlineExceeded(ApiError):
+    status = 504
+    code = "deadline_exceeded"
 
 
 class EngineUnavailable(ApiError):

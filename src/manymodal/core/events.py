@@ -14,6 +14,17 @@ class Usage:
     cached_tokens: int = 0
     reasoning_tokens: int = 0  # among the completion tokens
 
+    @classmethod
+    def total(cls, choices: Mapping[int, "Usage"], samples: int) -> "Usage":
+        """Each run of `samples` choices shares a prompt, which counts once."""
+        prompts = [usage for index, usage in choices.items() if index % samples == 0]
+        return cls(
+            sum(usage.prompt_tokens for usage in prompts),
+            sum(usage.completion_tokens for usage in choices.values()),
+            sum(usage.cached_tokens for usage in prompts),
+            sum(usage.reasoning_tokens for usage in choices.values()),
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class TokenLogprob:

@@ -1,8 +1,17 @@
-"""The most that one request may hold. docs/limits.md lists them all."""
+"""The most that one request may hold. docs/limits.md lists them all, with those on media."""
 
 BODY_BYTES = 128 << 20
+ALL_BODIES_BYTES = 1 << 30  # of the requests in flight together
+JSON_VALUES = 2_000_000
+JSON_OBJECTS = 250_000
+MESSAGES = 16_384
+PARTS_IN_A_MESSAGE = 4096
+PROMPT_CHARACTERS = 8_000_000
 TOOLS = 1024
 SCHEMA_BYTES = 1 << 20
-MEDIA_PARTS = 64
+MEDIA_PARTS = 256
+SAMPLES = 128
+CHOICES = 2048
 STOP_STRINGS = 256
 STOP_STRING_CHARACTERS = 1024
+TOKEN_IDS_IN_AN_OPTION = 4096

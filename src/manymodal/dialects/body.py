@@ -1,10 +1,23 @@
 """Reading a JSON body, with errors that name the field and never repeat its value."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, ValidationError, model_validator
 
-from manymodal.core.errors import InvalidRequest
+from manymodal.core import limits
+from manymodal.core.errors import BodyTooLarge, InvalidRequest
+
+T = TypeVar("T")
+
+
+def _not_too_long(items: Any) -> Any:
+    """Counted first, since pydantic would count only after checking each."""
+    if isinstance(items, list) and len(items) > limits.MESSAGES:
+        raise ValueError(f"There are {len(items)} items; the limit is {limits.MESSAGES}")
+    return items
+
+
+Items = Annotated[list[T], FailFast(), BeforeValidator(_not_too_long)]
 
 
 class Fields(BaseModel):
@@ -25,6 +38,7 @@ class Body(Fields):
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
+        _check_bulk(raw)
         try:
             body = cls.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as error:
@@ -35,6 +49,16 @@ class Body(Fields):
         if isinstance(variables, dict) and "chat_template" in variables:
             raise InvalidRequest("A request cannot bring its own chat template.", "chat_template_kwargs")
         return body
+
+
+def _check_bulk(raw: bytes) -> None:
+    """Parsing many small values takes a hundred times their bytes. Marks inside strings count too, which is quick."""
+    if len(raw) <= limits.JSON_OBJECTS:
+        return
+    if (count := raw.count(b"{") + raw.count(b"[")) > limits.JSON_OBJECTS:
+        raise BodyTooLarge(f"The request body holds {count} opening brackets; the limit is {limits.JSON_OBJECTS}.")
+    if (count := raw.count(b",")) > limits.JSON_VALUES:
+        raise BodyTooLarge(f"The request body holds {count} commas; the limit is {limits.JSON_VALUES}.")
 
 
 def _refusal(error: ValidationError) -> InvalidRequest:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from manymodal.core.errors import InvalidRequest, Unsupported
 from manymodal.core.request import Chat, Message, Request, Role, ToolCall, ToolChoice
-from manymodal.dialects.body import Fields
+from manymodal.dialects.body import Fields, Items
 from manymodal.dialects.content import ContentPart, PixelBounds, as_parts, check_media_count
 from manymodal.dialects.generation import MAX_ALTERNATIVES, GenerationBody
 from manymodal.dialects.reasoning import Effort, reasoning_controls
@@ -33,7 +33,7 @@ class ChatMessage(Fields):
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
-    tool_calls: list[MessageToolCall] = []
+    tool_calls: Items[MessageToolCall] = []
     tool_call_id: str | None = None
     prefix: bool = False
     function_call: CalledFunction | None = None
@@ -63,12 +63,12 @@ class ProcessorOptions(PixelBounds):
 
 
 class ChatBody(GenerationBody, PixelBounds):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: Items[ChatMessage] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
-    tools: list[dict[str, Any]] = []  # kept as sent: the template prints them, key order and all
+    tools: Items[dict[str, Any]] = []  # kept as sent: the template prints them, key order and all
     tool_choice: str | dict[str, Any] = "auto"
-    functions: list[dict[str, Any]] = []
+    functions: Items[dict[str, Any]] = []
     function_call: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None

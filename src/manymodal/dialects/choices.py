@@ -60,15 +60,13 @@ class ChoicesReply(Reply):
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._total_usage()}
 
     def _total_usage(self) -> Json:
-        prompts = [usage for index, usage in self._usage.items() if index % self._samples == 0]
-        prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
-        completion_tokens = sum(usage.completion_tokens for usage in self._usage.values())
+        usage = Usage.total(self._usage, self._samples)
         return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
-            "completion_tokens_details": {"reasoning_tokens": sum(u.reasoning_tokens for u in self._usage.values())},
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
 
 

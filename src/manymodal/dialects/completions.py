@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
+from manymodal.core import limits
 from manymodal.core.errors import InvalidRequest
 from manymodal.core.events import Event, Finish, Text, TokenLogprob
 from manymodal.core.request import RawPrompt, Request
@@ -13,7 +14,6 @@ from manymodal.dialects.generation import MAX_ALTERNATIVES, GenerationBody
 from manymodal.dialects.reply import Json, token_label
 
 _DEFAULT_MAX_TOKENS = 16
-_MAX_CHOICES = 2048
 
 
 def _is_token_ids(value: Any) -> bool:
@@ -40,8 +40,11 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool = True
 
     def translate(self) -> list[Request]:
-        if (choices := len(self.prompt) * self.n) > _MAX_CHOICES:
-            raise InvalidRequest(f"Prompts times n makes {choices} choices; the limit is {_MAX_CHOICES}.", "prompt")
+        if (choices := len(self.prompt) * self.n) > limits.CHOICES:
+            raise InvalidRequest(f"Prompts times n makes {choices} choices; the limit is {limits.CHOICES}.", "prompt")
+        if len(self.prompt) > 1 and (size := sum(map(len, self.prompt))) > limits.PROMPT_CHARACTERS:
+            reason = f"The prompts hold {size} characters together; the limit is {limits.PROMPT_CHARACTERS}."
+            raise InvalidRequest(reason, "prompt")
         max_tokens = _DEFAULT_MAX_TOKENS if self.token_limit is None else self.token_limit
         options = self._choice_options(max_tokens=max_tokens, logprobs=self.logprobs)
         return [Request(RawPrompt(prompt, self.add_special_tokens, self.echo), options) for prompt in self.prompt]

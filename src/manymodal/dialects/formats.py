@@ -1,9 +1,9 @@
 """Output formats, under OpenAI's and vLLM's names."""
 
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic_core import from_json
 
 from manymodal.core.errors import InvalidRequest
 from manymodal.core.request import OutputFormat
@@ -14,14 +14,11 @@ _ANY_OBJECT = {"type": "object"}
 
 
 def _parsed(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except RecursionError:
-        raise ValueError("The schema is nested too deeply") from None
+    return from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
 
 
 Schema = Annotated[dict[str, Any] | None, BeforeValidator(_parsed)]
-Choices = Annotated[list[str] | None, Field(min_length=1)]
+Choices = Annotated[list[str] | None, Field(min_length=1, fail_fast=True)]
 
 
 class _NamedSchema(Fields):

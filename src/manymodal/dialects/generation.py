@@ -84,9 +84,11 @@ class SamplingBody(Body):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=limits.TOKEN_IDS_IN_AN_OPTION
+    )
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop_token_ids: list[StrictInt] = []
+    stop_token_ids: list[StrictInt] = Field([], max_length=limits.TOKEN_IDS_IN_AN_OPTION)
     ignore_eos: bool = False
     stream: bool = False
 
@@ -126,7 +128,7 @@ class GenerationBody(SamplingBody, FormatFields):
 
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=0)
-    n: int = Field(1, ge=1, le=128)
+    n: int = Field(1, ge=1, le=limits.SAMPLES)
     best_of: int = 1
     stop: StopStrings = []
     stream_options: StreamOptions = StreamOptions()

@@ -55,10 +55,7 @@ class Reply(ABC):
         return None
 
     def failure(self, error: ApiError) -> Frame:
-        return Frame(self.error_body(error))
-
-    def error_body(self, error: ApiError) -> Json:
-        return error_body(error)
+        return Frame(error_body(error))
 
     def collect(self, choice: int, event: Event) -> None:
         self.frames(choice, event)

@@ -11,4 +11,4 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[StrictInt]
+    tokens: list[StrictInt] = Field(fail_fast=True)

@@ -37,13 +37,17 @@ class ReferenceEngine(WorkerEngine):
         self._waiting: deque[Job] = deque()
         dtype = str(model.dtype).removeprefix("torch.")
         self.description = f"device {model.device}, {dtype}, kernels from transformers"
-        super().__init__(context_length, stall_timeout)
+        super().__init__(context_length, stall_timeout, str(sampling_kernels.device))
 
     def _add(self, job: Job) -> None:
         self._waiting.append(job)
 
     def _reset(self) -> None:
         self._waiting.clear()
+
+    def _release(self) -> None:
+        self._waiting.clear()
+        self._model = None
 
     def _advance(self) -> bool:
         if self._waiting and not (job := self._waiting.popleft()).abandoned:
@@ -88,7 +92,7 @@ class ReferenceEngine(WorkerEngine):
             reason = sampler.accept(token)
             deliver([(job, Output(token, score, reason, prompt_scores=prompt_scores))])
             finished, prompt_scores = reason is not None, ()
-            self._note_progress()
+            self._begin_step()
             logits.fill_(-torch.inf)[0, token] = 0
             return logits
 

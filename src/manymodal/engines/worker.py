@@ -12,14 +12,15 @@ from collections.abc import AsyncGenerator, Iterable
 
 import torch
 
-from manymodal.core.engine import Output
+from manymodal.core.engine import EngineLoad, Output
 from manymodal.core.errors import ApiError, EngineUnavailable, GenerationFailed
 from manymodal.core.prompt import Prompt
 from manymodal.core.sampling import Sampling
+from manymodal.engines.turns import turns_at
 
 log = logging.getLogger(__name__)
 
-_STOPPED = "The model has been shut down."
+_DIED = "The model's worker has died. It will be loaded again."
 
 
 class Job:
@@ -61,13 +62,15 @@ class WorkerEngine(ABC):
     description: str
     choices_at_once = 1
 
-    def __init__(self, context_length: int, stall_timeout: float) -> None:
+    def __init__(self, context_length: int, stall_timeout: float, device: str = "cpu") -> None:
         self.context_length = context_length
         self._stall_timeout = stall_timeout
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._open_jobs: set[Job] = set()
         self._last_progress: float | None = None  # None while idle
+        self._turns = turns_at(device)
         self._closed = threading.Event()
+        self._why_closed = _DIED
         self._thread = threading.Thread(target=self._work, name=f"{self.name} engine", daemon=True)
         self._thread.start()
         threading.Thread(target=self._watch, name="engine watchdog", daemon=True).start()
@@ -82,6 +85,18 @@ class WorkerEngine(ABC):
     @abstractmethod
     def _reset(self) -> None:
         """Forget every job, after an error that no single one explains."""
+
+    @abstractmethod
+    def _release(self) -> None:
+        """Let go of the weights, whoever may still hold the engine."""
+
+    def load(self) -> EngineLoad:
+        jobs = len(self._open_jobs)
+        return EngineLoad(min(jobs, 1), max(jobs - 1, 0))
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._closed.is_set()
 
     async def generate(self, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Output, None]:
         job = Job(prompt, sampling)
@@ -102,24 +117,30 @@ class WorkerEngine(ABC):
             self._open_jobs.discard(job)
 
     def fault(self) -> str | None:
-        if self._closed.is_set() or not self._thread.is_alive():
-            return _STOPPED
+        if self._closed.is_set():
+            return self._why_closed
         since = self._last_progress
         if since is not None and time.monotonic() - since > self._stall_timeout:
             return f"The model has made no progress for {self._stall_timeout:g} s (--stall-timeout)."
         return None
 
-    def close(self) -> None:
-        self._closed.set()
+    def close(self, reason: str = "The model has been shut down.") -> None:
+        self._shut(reason)
+        self._thread.join(timeout=2)
+
+    def _shut(self, reason: str) -> None:
+        if not self._closed.is_set():
+            self._why_closed = reason
+            self._closed.set()
         self._wake()
-        self._fail_open_jobs(EngineUnavailable(_STOPPED))
-        self._thread.join(timeout=10)
+        self._fail_open_jobs(EngineUnavailable(self._why_closed))
 
     def _wake(self) -> None:
         self._inbox.put(None)
 
     def _wait_for_news(self) -> None:
         """Sleep until a job comes or `_wake` is called, but not so long that a departure goes unnoticed."""
+        self._turns.leave(self)
         with contextlib.suppress(queue.Empty):
             if job := self._inbox.get(timeout=min(0.1, self._stall_timeout / 4)):
                 self._take(job)
@@ -130,7 +151,8 @@ class WorkerEngine(ABC):
         except Exception as error:
             deliver([(job, failure(error))])
 
-    def _note_progress(self) -> None:
+    def _begin_step(self) -> None:
+        self._turns.take(self)
         self._last_progress = time.monotonic()
 
     def _fail_open_jobs(self, error: ApiError) -> None:
@@ -139,19 +161,30 @@ class WorkerEngine(ABC):
             job.abandoned = True
         deliver((job, error) for job in jobs)
 
-    @torch.inference_mode()
     def _work(self) -> None:
+        try:
+            self._serve()
+        except BaseException:
+            log.exception("A model's worker has died.")
+        finally:
+            self._shut(_DIED)
+            self._turns.leave(self)
+            self._release()
+
+    @torch.inference_mode()
+    def _serve(self) -> None:
         busy = False
         while not self._closed.is_set():
             try:
                 if not busy:
                     self._last_progress = None
+                    self._turns.leave(self)
                 while (not busy or not self._inbox.empty()) and (job := self._inbox.get()):
                     self._take(job)
                     busy = True
-                self._note_progress()
+                self._begin_step()
                 busy = self._advance()
-            except BaseException as error:
+            except Exception as error:
                 self._fail_open_jobs(failure(error))
                 self._reset()
                 busy = False

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import transformers
@@ -15,6 +15,7 @@ from manymodal.core.events import Event
 from manymodal.core.prompt import Echo, Prompt
 from manymodal.core.request import AudioPart, Chat, RawPrompt, Request
 from manymodal.core.sampling import Reading, Sampling
+from manymodal.families import dimensions
 from manymodal.families.defaults import SamplingDefaults, check_token_ids
 from manymodal.families.replies import plan_reading, thought_state
 from manymodal.families.truncation import build_truncated
@@ -33,8 +34,6 @@ from manymodal.text.control_tokens import ControlTokens
 from manymodal.text.events import text_events, with_grounding
 from manymodal.text.tokenizer import Tokenizer
 
-_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
-_CONTEXT_IF_UNSTATED = 4096
 _TOKENS_THAT_OPEN_A_REPLY = 12
 
 
@@ -43,6 +42,12 @@ class FamilyOptions:
     max_model_len: int | None = None
     fetch_policy: FetchPolicy = field(default_factory=FetchPolicy)
     model_options: Mapping[str, Any] = field(default_factory=dict)
+    default_sampling: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Description(NamedTuple):
+    context_length: int
+    input_kinds: tuple[str, ...]
 
 
 class ModelOptions(BaseModel):
@@ -70,7 +75,7 @@ class Family:
         self.config = self.read_config()
         self.text_config = self.config.get_text_config()
         self.vocabulary: int = self.text_config.vocab_size
-        self.context_length = self._choose_context_length(options.max_model_len)
+        self.context_length = dimensions.context_length(self.text_config, options.max_model_len)
 
         self.tokenizer = tokenizer = self.load_tokenizer()
         sources = self.template_sources()
@@ -85,8 +90,18 @@ class Family:
 
         stated = {"eos_token_id": getattr(self.text_config, "eos_token_id", None)}
         self.generation_config = stated | checkpoint.read_json("generation_config.json")
-        self._defaults = SamplingDefaults(self.generation_config, tokenizer.pretrained.eos_token_id, self.vocabulary)
+        self._defaults = SamplingDefaults(
+            self.generation_config, tokenizer.pretrained.eos_token_id, self.vocabulary, options.default_sampling
+        )
         self.constraints = ConstraintCompiler(tokenizer, self.vocabulary, self._hidden_ids | self._defaults.end_ids)
+
+    @classmethod
+    def describe(cls, checkpoint: Checkpoint, max_model_len: int | None) -> Description:
+        """Without reading the tokenizer."""
+        family = cls.__new__(cls)
+        family.checkpoint = checkpoint
+        text_config = family.read_config().get_text_config()
+        return Description(dimensions.context_length(text_config, max_model_len), cls.input_kinds)
 
     def build_inputs(self, request: Request) -> Prompt:
         """Tokens and media. This blocks, and needs no weights."""
@@ -158,6 +173,9 @@ class Family:
         """What keeps this checkpoint off the batched engine, if anything."""
         return f"the {self.checkpoint.model_type} architecture"
 
+    def cached_values_per_token(self) -> int:
+        return dimensions.cached_values_per_token(self.text_config)
+
     def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
         raise NotImplementedError
 
@@ -183,13 +201,6 @@ class Family:
             raise LoadError(
                 f"Model option {fault['loc'][0]}: {fault['msg']}. This family's options: {known}."
             ) from error
-
-    def _choose_context_length(self, wanted: int | None) -> int:
-        stated = (getattr(self.text_config, key, None) for key in _CONTEXT_KEYS)
-        limit = next((value for value in stated if isinstance(value, int) and value > 0), None)
-        if wanted and limit and wanted > limit:
-            raise LoadError(f"--max-model-len {wanted} is more than the {limit} positions that the model has.")
-        return wanted or limit or _CONTEXT_IF_UNSTATED
 
     def _build_prompt(self, request: Request) -> Prompt:
         given, param, limit = request.input, request.input_param, self.context_length

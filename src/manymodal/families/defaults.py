@@ -32,12 +32,19 @@ def check_token_ids(ids: Iterable[int], vocabulary: int, param: str) -> None:
 
 
 class SamplingDefaults:
-    def __init__(self, generation_config: Mapping[str, Any], tokenizer_eos: int | None, vocabulary: int) -> None:
+    def __init__(
+        self,
+        generation_config: Mapping[str, Any],
+        tokenizer_eos: int | None,
+        vocabulary: int,
+        operators: Mapping[str, Any],
+    ) -> None:
         config = {key: value for key, value in generation_config.items() if value is not None}
         self._values = {name: config.get(name, neutral) for name, neutral in _NEUTRAL.items()}
         if config.get("do_sample") is False:
             self._values["temperature"] = 0.0
-        self._max_tokens: int | None = config.get("max_new_tokens")
+        self._values |= {name: value for name, value in operators.items() if name in _NEUTRAL}
+        self._max_tokens: int | None = operators.get("max_tokens") or config.get("max_new_tokens")
         self._vocabulary = vocabulary
         listed = config.get("eos_token_id", [])
         eos_ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer_eos]

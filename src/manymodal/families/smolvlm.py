@@ -60,7 +60,7 @@ class SmolVlmFamily(Family):
             for index, tile in enumerate(picture.tensors):
                 tiles.append(Filling(picture.key + index.to_bytes(2), [Piece(self._tokens_per_tile, tile)]))
             if (tokens := len(tiles) * self._tokens_per_tile) > self.context_length:
-                raise ContextLengthExceeded(self.context_length, f"more than {tokens} tokens", "messages")
+                raise ContextLengthExceeded(self.context_length, tokens, "messages", exact=False)
             text += _spelling(*picture.facts) + after
         return fill_slots(chat, self.controls.encode(text), {self.config.image_token_id}, tiles, self.context_length)
 

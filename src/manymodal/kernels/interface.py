@@ -154,8 +154,7 @@ class Kernels(ABC):
         """Reserve a cache. On a CPU its pages cost no memory until they are written."""
 
     @abstractmethod
-    def program(self, max_rows: int, *, background: bool = False) -> Program:
-        """Programs take turns at the cores, but a `background` one may run long, and so runs beside the others."""
+    def program(self, max_rows: int) -> Program: ...
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:

@@ -78,10 +78,10 @@ class PackedMatrix(Matrix):
 
 
 class NativeProgram(Program):
-    def __init__(self, kernels: "NativeKernels", max_rows: int, background: bool) -> None:
+    def __init__(self, kernels: "NativeKernels", max_rows: int) -> None:
         self._kernels = kernels
         self._max_rows = max_rows
-        self._program = _native.Program(kernels.instruction_set, kernels.dtype == torch.bfloat16, background)
+        self._program = _native.Program(kernels.instruction_set, kernels.dtype == torch.bfloat16)
         self._buffers: dict[str, Tensor] = {}
         self._in_use: list[Tensor] = []
         self._result = ""
@@ -218,8 +218,8 @@ class NativeKernels(Kernels):
         keys = untouched(_cache_shape(heads, blocks), self.dtype)
         return KVCache(keys, keys if heads.latent else untouched(keys.shape, self.dtype))
 
-    def program(self, max_rows: int, *, background: bool = False) -> Program:
-        return NativeProgram(self, max_rows, background)
+    def program(self, max_rows: int) -> Program:
+        return NativeProgram(self, max_rows)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         assert logits.dtype == torch.float32 and logits.stride(1) == 1 and len(logits) == len(draws)

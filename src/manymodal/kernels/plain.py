@@ -225,7 +225,7 @@ class PlainKernels(Kernels):
         keys = torch.empty(shape, device=self.device, dtype=self.dtype)
         return KVCache(keys, keys if heads.latent else torch.empty_like(keys))
 
-    def program(self, max_rows: int, *, background: bool = False) -> Program:
+    def program(self, max_rows: int) -> Program:
         return PlainProgram(self.device)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:

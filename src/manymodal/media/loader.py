@@ -34,6 +34,10 @@ class MediaLoader:
         self._recent: LRUCache[bytes, Prepared[Any]] = LRUCache(_RECENT_BYTES, lambda prepared: prepared.nbytes)
         self._lock = threading.Lock()
 
+    def forget(self) -> None:
+        with self._lock:
+            self._recent.clear()
+
     def fetch(self, url: str, where: str) -> bytes:
         return fetch(url, where, self._policy)
 

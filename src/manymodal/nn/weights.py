@@ -1,6 +1,7 @@
 """Reads tensors from safetensors shards, one at a time, checking each shape."""
 
 import copy
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -59,6 +60,17 @@ class Weights:
                 if len((part := shard.get_slice(name)).get_shape()) == 2:
                     return part[:1].dtype
         raise LoadError(f"The weights in {self._folder} hold no matrices.")
+
+    def size_as(self, dtype: torch.dtype) -> int:
+        """The bytes of all the tensors, with the floating-point ones in `dtype`."""
+        size = 0
+        for path in set(self._shard_of.values()):
+            with safe_open(path, "pt") as shard:
+                for part in map(shard.get_slice, shard.keys()):
+                    bits = int("".join(filter(str.isdigit, part.get_dtype().partition("_")[0])) or 8)
+                    is_float = "F" in part.get_dtype() and bits >= 16
+                    size += math.prod(part.get_shape()) * (dtype.itemsize if is_float else max(bits // 8, 1))
+        return size
 
     def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool) -> tuple[Tensor, Tensor | None]:
         """The weight and bias of layers that read the same input, stacked as one."""

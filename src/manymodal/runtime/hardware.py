@@ -1,7 +1,12 @@
 """What the machine offers: devices, cores and free memory."""
 
+import contextlib
+import ctypes
+import errno
+import gc
 import math
 import os
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -10,6 +15,7 @@ import torch
 from manymodal.core.errors import LoadError
 
 _CGROUP = Path("/sys/fs/cgroup")
+_USABLE_SHARE = 0.9  # the rest is for activations, media and the server itself
 
 
 def choose_device(name: str) -> torch.device:
@@ -50,3 +56,24 @@ def free_memory(device: torch.device) -> int:
     limits = _container_limit("memory.max") + _container_limit("memory/memory.limit_in_bytes")
     used = psutil.Process().memory_info().rss
     return max(0, min([psutil.virtual_memory().available, *(limit - used for limit in limits)]))
+
+
+@cache
+def default_budget(device: torch.device) -> int:
+    """Measured once, before any model is on the device."""
+    return int(free_memory(device) * _USABLE_SHARE)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return getattr(error, "errno", None) == errno.ENOMEM or "can't allocate memory" in str(error)
+
+
+def release_memory() -> None:
+    """Hand what a model has let go of back to the system."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc has this, or needs it
+        ctypes.CDLL(None).malloc_trim(0)

@@ -37,10 +37,14 @@ def _download(model: str, patterns: list[str]) -> Checkpoint:
     raise LoadError(f"{reason}.")
 
 
-def locate(model: str) -> Checkpoint:
+def locate(model: str, *, config_only: bool = False) -> Checkpoint:
     """The checkpoint with its config and tokenizer, so that it can be refused before its weights are fetched."""
     folder = Path(model).expanduser()
-    return Checkpoint(folder) if folder.is_dir() else _download(model, _DESCRIPTION_FILES)
+    return (
+        Checkpoint(folder)
+        if folder.is_dir()
+        else _download(model, ["*config.json"] if config_only else _DESCRIPTION_FILES)
+    )
 
 
 def fetch_weights(model: str, checkpoint: Checkpoint) -> None:

@@ -1,14 +1,12 @@
-"""A family paired with its engine: the one path that every request takes."""
+"""The one path that every request takes: a family prepares it, and then an engine runs it."""
 
 import asyncio
-import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, contextmanager
-from dataclasses import replace
+from contextlib import aclosing
+from dataclasses import dataclass, replace
 
 from manymodal.core.engine import Engine
-from manymodal.core.errors import EngineUnavailable, QueueFull
 from manymodal.core.events import Event
 from manymodal.core.prompt import Prompt
 from manymodal.core.request import Chat, Request
@@ -17,53 +15,45 @@ from manymodal.families.base import Family
 from manymodal.media.time_limit import TimeLimit
 from manymodal.runtime.choices import merge_choices
 
-# Apart, so that slow downloads cannot keep plain text waiting.
+# Apart, so that slow downloads and grammars cannot keep plain text waiting.
 _TEXT_THREADS = ThreadPoolExecutor(8, "text input")
+_GRAMMAR_THREADS = ThreadPoolExecutor(4, "constrained input")
 _MEDIA_THREADS = ThreadPoolExecutor(8, "media input")
 
 Choice = tuple[Prompt, Sampling]
 
 
-class ServedModel:
-    def __init__(self, name: str, family: Family, engine: Engine, max_requests: int) -> None:
-        self.name = name
-        self.family = family
-        self.engine = engine
-        self.created = int(time.time())
-        self.requests_in_flight = 0
-        self._max_requests = max_requests
+def _threads_for(request: Request) -> ThreadPoolExecutor:
+    chat = request.input if isinstance(request.input, Chat) else None
+    if chat and chat.media:
+        return _MEDIA_THREADS
+    return _GRAMMAR_THREADS if request.options.output_format or (chat and chat.tools) else _TEXT_THREADS
 
-    @contextmanager
-    def admit(self) -> Iterator[None]:
-        """Hold one of the model's places for as long as a request lasts."""
-        if fault := self.engine.fault():
-            raise EngineUnavailable(fault)
-        if self.requests_in_flight >= self._max_requests:
-            raise QueueFull(f"The model has {self.requests_in_flight} requests running or waiting. Try again shortly.")
-        self.requests_in_flight += 1
-        try:
-            yield
-        finally:
-            self.requests_in_flight -= 1
 
-    async def prepare(self, requests: Sequence[Request]) -> list[Choice]:
-        """Every refusal comes from here, before any reply has begun."""
-        has_media = any(isinstance(request.input, Chat) and request.input.media for request in requests)
-        threads = _MEDIA_THREADS if has_media else _TEXT_THREADS
-        limit = TimeLimit()
-        try:
-            return await asyncio.get_running_loop().run_in_executor(threads, self._build_choices, requests, limit)
-        finally:
-            limit.cancelled = True
+async def prepare(family: Family, requests: Sequence[Request]) -> list[Choice]:
+    """Every refusal comes from here, before any reply has begun and with no need of weights."""
+    limit = TimeLimit()
 
-    def _build_choices(self, requests: Sequence[Request], limit: TimeLimit) -> list[Choice]:
+    def build() -> list[Choice]:
         choices = []
         for request in requests:
             with limit.applied():
-                prompt = self.family.build_inputs(request)
-            sampling = self.family.build_generate_kwargs(request, prompt)
+                prompt = family.build_inputs(request)
+            sampling = family.build_generate_kwargs(request, prompt)
             choices += [(prompt, replace(sampling, choice=index)) for index in range(request.options.n)]
         return choices
+
+    try:
+        return await asyncio.get_running_loop().run_in_executor(_threads_for(requests[0]), build)
+    finally:
+        limit.cancelled = True
+
+
+@dataclass
+class ServedModel:
+    name: str
+    family: Family
+    engine: Engine
 
     async def stream(self, choices: Sequence[Choice]) -> AsyncGenerator[tuple[int, Event], None]:
         """Each choice's events, with its index. Closing the generator cancels them all."""

@@ -1,35 +1,69 @@
-"""The daemon's settings. Flags beat MANYMODAL_* variables, which beat the config file."""
+"""What an operator can set, for the daemon and for each model."""
 
-import difflib
-from collections.abc import Mapping
+import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-import yaml
-from pydantic import (
-    BaseModel,
-    ByteSize,
-    ConfigDict,
-    DirectoryPath,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    field_validator,
-)
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, DirectoryPath, Field, PositiveInt, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from manymodal.core.errors import LoadError
+from manymodal.runtime.units import Seconds, Size
 
 EngineName = Literal["auto", "batched", "reference"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
+LogFormat = Literal["text", "json"]
+
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 
 
-class ModelEntry(BaseModel):
+def _listed(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return json.loads(value) if value.startswith("[") else [item.strip() for item in value.split(",")]
+
+
+Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
+
+
+class DefaultSampling(BaseModel):
+    """Outranks the checkpoint's defaults, and yields to the request."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    max_tokens: PositiveInt | None = None
+
+
+class ModelSettings(BaseModel):
+    """Set for all models, or in one model's entry."""
+
+    engine: EngineName = "auto"
+    device: str = "auto"
+    dtype: Annotated[DtypeName, BeforeValidator(lambda x: _DTYPES.get(x, x) if isinstance(x, str) else x)] = "auto"
+    kernels: str = "auto"
+    max_model_len: PositiveInt | None = None
+    max_num_seqs: PositiveInt = 64
+    max_num_queued_reqs: PositiveInt = 1024
+    kv_cache_memory_bytes: Size | None = None
+    stall_timeout: Seconds = 600
+    idle_timeout: Seconds | None = None
+
+
+class ModelEntry(ModelSettings):
     model_config = ConfigDict(extra="forbid")
 
     model: str = Field(min_length=1)
     name: str | None = Field(None, min_length=1)
+    aliases: Names = []
+    pinned: bool = False
+    preload: bool = False
+    sampling: DefaultSampling = DefaultSampling()
     options: dict[str, Any] = {}
 
     @property
@@ -37,70 +71,41 @@ class ModelEntry(BaseModel):
         return self.name or self.model
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="MANYMODAL_", env_ignore_empty=True, extra="forbid")
-
-    models: list[ModelEntry] = []
-    host: str = "127.0.0.1"
-    port: int = Field(8000, ge=0, le=65535)
-    api_key: str | None = Field(None, min_length=1, repr=False)
-    engine: EngineName = "auto"
-    device: str = "auto"
-    dtype: DtypeName = "auto"
-    kernels: str = "auto"
-    max_model_len: PositiveInt | None = None
-    max_num_seqs: PositiveInt = 64
-    max_num_queued_reqs: PositiveInt = 1024
-    kv_cache_memory_bytes: ByteSize | None = Field(None, gt=0)
-    stall_timeout: PositiveFloat = 600
-    allow_private_media: bool = False
-    allowed_local_media_path: DirectoryPath | None = None
-    model_options: dict[str, Any] = {}
-
-    @field_validator("models", mode="before")
-    @classmethod
-    def _read_short_entries(cls, entries: Any) -> Any:
-        return [_parse_entry(e) if isinstance(e, str) else e for e in entries] if isinstance(entries, list) else entries
-
-
-def _parse_entry(text: str) -> dict[str, str]:
+def parse_entry(text: str) -> dict[str, Any]:
     """[NAME=]MODEL. A folder's own name may hold an equals sign."""
     name, equals, model = text.partition("=")
     return {"name": name, "model": model} if equals and not Path(text).is_dir() else {"model": text}
 
 
-def _read_file(path: Path) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise LoadError(f"The config file {path} cannot be read: {error.strerror}.") from error
-    except yaml.YAMLError as error:
-        raise LoadError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(content, dict | None):
-        raise LoadError(f"{path} must hold keys and values, such as 'models:'.")
-    values = {str(key).replace("-", "_"): value for key, value in (content or {}).items()}
-    for key in values.keys() - Settings.model_fields.keys():
-        similar = difflib.get_close_matches(key.lower(), Settings.model_fields, n=1)
-        raise LoadError(f"{path}: '{key}' is not a setting." + (f" Did you mean '{similar[0]}'?" if similar else ""))
-    return {key: value for key, value in values.items() if value is not None}
+class Settings(BaseSettings, ModelSettings):
+    model_config = SettingsConfigDict(env_prefix="MANYMODAL_", env_ignore_empty=True, extra="forbid")
 
+    models: list[ModelEntry] = []
+    model_options: dict[str, Any] = {}
+    memory_budget: Size | None = None
+    max_loaded_models: PositiveInt | None = None
 
-def load_settings(flags: Mapping[str, Any], config_file: Path | None = None) -> Settings:
-    """A flag that is None was not given."""
-    given = {key: value for key, value in flags.items() if value is not None}
-    try:
-        variables = EnvSettingsSource(Settings)()
-        settings = Settings(**((_read_file(config_file) if config_file else {}) | variables | given))
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key, path = str(fault["loc"][0]), ".".join(map(str, fault["loc"]))
-        source = f"MANYMODAL_{key.upper()}" if key in variables else f"{config_file}: {path}"
-        raise LoadError(f"{'--' + key.replace('_', '-') if key in given else source}: {fault['msg']}.") from error
-    except ValueError as error:
-        raise LoadError(f"MANYMODAL_MODELS and MANYMODAL_MODEL_OPTIONS must hold JSON: {error}.") from error
-    names = [entry.served_name for entry in settings.models]
-    if not names:
-        raise LoadError("Name a model to serve, such as: manymodal serve HuggingFaceTB/SmolLM2-360M-Instruct")
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise LoadError(f"Two models are both named '{repeated[0]}'. Give one a name of its own with NAME=MODEL.")
-    return settings
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    api_key: str | None = Field(None, min_length=1, repr=False)
+    admin_key: str | None = Field(None, min_length=1, repr=False)
+    allowed_origins: Annotated[Names, NoDecode] = []
+    allow_private_media: bool = False
+    allowed_local_media_path: DirectoryPath | None = None
+
+    request_timeout: Seconds = 3600
+    load_timeout: Seconds = 600
+    drain_timeout: Seconds = 20
+    response_store_bytes: Size = 256 << 20
+    log_format: LogFormat = "text"
+    enable_log_requests: bool = False
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _read_short_entries(cls, entries: Any) -> Any:
+        return [parse_entry(e) if isinstance(e, str) else e for e in entries] if isinstance(entries, list) else entries
+
+    def completed(self, entry: ModelEntry) -> ModelEntry:
+        """With the common settings filled in where it has none of its own."""
+        common = {key: getattr(self, key) for key in ModelSettings.model_fields.keys() - entry.model_fields_set}
+        return entry.model_copy(update=common | {"options": self.model_options | entry.options})

@@ -1,25 +1,45 @@
-"""The API key check. Plain ASGI, because BaseHTTPMiddleware would hide disconnects from the routes."""
+"""The key checks. Plain ASGI, because BaseHTTPMiddleware would hide disconnects from the routes."""
 
+import hashlib
 import secrets
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from manymodal.core.errors import Unauthorized
-from manymodal.server.errors import envelope_for, error_response
+from manymodal.core.errors import ApiError, Forbidden, Unauthorized
+from manymodal.runtime.settings import Settings
+from manymodal.server.errors import error_response
 
 
-class RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
+def _carries(headers: Headers, key: str | None) -> bool:
+    """Digests are compared, so that the time taken tells nothing, not even the key's length."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    digests = [hashlib.sha256(text.strip().encode("latin-1")).digest() for text in offered]
+    return key is not None and any(secrets.compare_digest(d, hashlib.sha256(key.encode()).digest()) for d in digests)
+
+
+class RequireKeys:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
-        self._key = key.encode()
+        self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] != "/health":
-            headers = Headers(scope=scope)
-            scheme, _, bearer = headers.get("authorization", "").partition(" ")
-            offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-            if not any(secrets.compare_digest(key.strip().encode("latin-1"), self._key) for key in offered):
-                refusal = Unauthorized("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
-                return await error_response(refusal, envelope_for(scope["path"]))(scope, receive, send)
+        if scope["type"] == "http" and (refusal := self._refusal(scope["path"], Headers(scope=scope))):
+            return await error_response(scope, refusal)(scope, receive, send)
         await self._app(scope, receive, send)
+
+    def _refusal(self, path: str, headers: Headers) -> ApiError | None:
+        api_key, admin_key = self._settings.api_key, self._settings.admin_key
+        if path == "/health" or _carries(headers, admin_key):
+            return None
+        if path.startswith("/admin") and admin_key:
+            return Unauthorized("This route needs the admin key. Send it as 'Authorization: Bearer KEY'.")
+        if api_key and not _carries(headers, api_key):
+            return Unauthorized("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
+        # Without a key, any web page that the operator has open could post here.
+        origin = headers.get("origin")
+        is_foreign = origin and origin.partition("://")[2] != headers.get("host")
+        if path.startswith("/admin") and not api_key and is_foreign and origin not in self._settings.allowed_origins:
+            return Forbidden("Another site's page may not use the admin routes. See --allowed-origins.")
+        return None

@@ -1,32 +1,74 @@
 """Reads request bodies. FastAPI's own parsing would insist on a content type and have no size limit."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manymodal.core import limits
-from manymodal.core.errors import BodyTooLarge, InvalidRequest
+from manymodal.core.errors import BodyTooLarge, ClientTooSlow, InvalidRequest, QueueFull
 from manymodal.dialects.body import Body
+from manymodal.server.records import record_of
 
-_PARSED_ON_THE_LOOP = 64 << 10
+BODY_SECONDS = 120
+_SMALL_BODY = 64 << 10
 
 B = TypeVar("B", bound=Body)
+T = TypeVar("T")
+
+
+class LimitBodies:
+    """Bounds each body, and all those of the requests in flight together."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._held = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        size = 0
+
+        async def counted() -> Message:
+            nonlocal size
+            message = await receive()
+            if piece := len(message.get("body", b"")):
+                size += piece
+                self._held += piece
+                _check_size(size)
+                if self._held > limits.ALL_BODIES_BYTES and size > _SMALL_BODY:
+                    raise QueueFull("The server holds too many large requests. Try again shortly.")
+            return message
+
+        try:
+            await self._app(scope, counted, send)
+        finally:
+            self._held -= size
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        raise BodyTooLarge(f"The request body is larger than {limits.BODY_BYTES >> 20} MiB.")
 
 
 async def read_body(request: Request, kind: type[B]) -> B:
-    raw = bytearray()
+    _check_size(int(request.headers.get("content-length", 0)))
     try:
-        async for piece in request.stream():
-            raw += piece
-            if len(raw) > limits.BODY_BYTES:
-                raise BodyTooLarge(f"The request body is larger than {limits.BODY_BYTES >> 20} MiB.")
+        async with asyncio.timeout(BODY_SECONDS):
+            raw = b"".join([piece async for piece in request.stream()])
     except ClientDisconnect:
         raise InvalidRequest("The connection closed before the whole body had come.") from None
-    if len(raw) <= _PARSED_ON_THE_LOOP:
-        return kind.parse(bytes(raw))
-    return await asyncio.to_thread(kind.parse, bytes(raw))
+    except TimeoutError:
+        raise ClientTooSlow(f"The request body did not arrive within {BODY_SECONDS} s.") from None
+    request.state.is_large = len(raw) > _SMALL_BODY
+    record_of(request.scope).body = raw[:_SMALL_BODY]
+    return await in_proportion(request, lambda: kind.parse(raw))
+
+
+async def in_proportion(request: Request, work: Callable[[], T]) -> T:
+    """Do work that grows with the body: at once if that is small, and otherwise off the event loop."""
+    return await asyncio.to_thread(work) if request.state.is_large else work()
 
 
 def documented(kind: type[Body]) -> dict[str, Any]:

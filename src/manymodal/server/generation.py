@@ -1,30 +1,28 @@
 """The response to any request that generates, streamed or whole, which ends when its client leaves."""
 
 import asyncio
-import json
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 
 from fastapi.responses import Response
 from sse_starlette import EventSourceResponse
+from sse_starlette.sse import SendTimeoutError
 from starlette.types import Receive, Scope, Send
 
+from manymodal.core.errors import DeadlineExceeded
 from manymodal.core.request import Request
-from manymodal.dialects.reply import Frame, Reply
-from manymodal.runtime.served import Choice, ServedModel
-from manymodal.server.errors import as_api_error, error_response
+from manymodal.dialects.reply import Reply
+from manymodal.runtime.catalog import Catalog
+from manymodal.runtime.served import Choice, prepare
+from manymodal.runtime.slot import Slot
+from manymodal.server.errors import error_response, noted_error
+from manymodal.server.outbox import Outbox, encode, written
+from manymodal.server.records import record_of
 
 PING_SECONDS = 10
-
-# ASCII, because some clients also split lines at U+2028 and U+0085.
-_encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
-
-
-def _written(frames: Iterable[Frame]) -> bytes:
-    return "".join(
-        (f"event: {name}\n" if name else "") + f"data: {data if isinstance(data, str) else _encode(data)}\n\n"
-        for data, name in frames
-    ).encode()
+SEND_SECONDS = 60
+# A load that fails within this time gets a status of its own. After it the stream opens, so that pings can flow.
+_QUIET_LOAD_SECONDS = 4
 
 
 async def _client_leaves(receive: Receive) -> None:
@@ -35,67 +33,104 @@ async def _client_leaves(receive: Receive) -> None:
 class GenerationResponse(Response):
     """Does its work while it is being sent, so that one scope covers the request's whole life."""
 
-    def __init__(self, model: ServedModel, requests: Sequence[Request], reply: Reply, *, stream: bool) -> None:
+    def __init__(
+        self, catalog: Catalog, slot: Slot, requests: Sequence[Request], reply: Reply, *, stream: bool
+    ) -> None:
         super().__init__()
-        self._model = model
+        self._catalog = catalog
+        self._slot = slot
         self._requests = requests
         self._reply = reply
-        self._stream = stream
+        self._outbox = Outbox() if stream else None
+        self._reply_headers = dict(reply.headers)
+        self._response: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._model.admit():
-            work, departure = asyncio.create_task(self._respond()), asyncio.create_task(_client_leaves(receive))
+        record = record_of(scope)
+        record.samples = self._requests[0].options.n
+        with self._slot.admit():
+            work, departure = asyncio.create_task(self._work(scope)), asyncio.create_task(_client_leaves(receive))
             try:
-                done, _ = await asyncio.wait((work, departure), return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait((self._response, departure), return_when=asyncio.FIRST_COMPLETED)
+                if departure.cancel():
+                    await self._response.result()(scope, receive, send)
+            except* SendTimeoutError:
+                record.error = "client_too_slow"
             finally:
-                work.cancel()
                 departure.cancel()
-            if departure not in done:
-                await work.result()(scope, receive, send)
+                if work.cancel():
+                    record.error = record.error or "client_left"
 
-    async def _respond(self) -> Response:
+    async def _work(self, scope: Scope) -> None:
         try:
-            choices = await self._model.prepare(self._requests)
-            dropped = choices[0][0].dropped_turns
-            headers = {**self._reply.headers, **({"x-manymodal-dropped-turns": str(dropped)} if dropped else {})}
-            if self._stream:
-                events = self._server_sent_events(choices)
-                return EventSourceResponse(
-                    events,
-                    headers=headers,
-                    ping=PING_SECONDS,
-                    ping_message_factory=self._ping,  # type: ignore[arg-type]
-                )
-            async with aclosing(self._model.stream(choices)) as collected:
-                async for index, event in collected:
-                    self._reply.collect(index, event)
-            body = await asyncio.to_thread(self._whole_body)
-            return Response(body, headers=headers, media_type="application/json")
+            await self._generate_in_time(scope)
+            if self._outbox:
+                self._outbox.put(self._reply.closing())
+            else:
+                body = await asyncio.to_thread(self._whole_body)
+                self._response.set_result(Response(body, headers=self._reply_headers, media_type="application/json"))
         except Exception as error:
-            return error_response(as_api_error(error), self._reply.error_body)
+            if self._outbox and self._response.done():
+                self._outbox.put([self._reply.failure(noted_error(scope, error))])
+            else:
+                self._response.set_result(error_response(scope, error))
+        if self._outbox:
+            self._outbox.close()
+
+    async def _generate_in_time(self, scope: Scope) -> None:
+        seconds = self._catalog.settings.request_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                await self._generate(scope)
+        except TimeoutError:
+            raise DeadlineExceeded(f"The request did not finish within {seconds:g} s (--request-timeout).") from None
+
+    async def _generate(self, scope: Scope) -> None:
+        family = await self._slot.family()
+        context_length, choices = family.context_length, await prepare(family, self._requests)
+        self._note_dropped_turns(choices)
+        opener = asyncio.get_running_loop().call_later(_QUIET_LOAD_SECONDS, self._open_stream)
+        try:
+            async with self._catalog.lease(self._slot) as model:
+                if model.family is not family or family.context_length != context_length:  # its cache is small
+                    self._note_dropped_turns(choices := await prepare(model.family, self._requests))
+                self._open_stream()
+                record = record_of(scope)
+                async with aclosing(model.stream(choices)) as events:
+                    async for index, event in events:
+                        record.note(index, event)
+                        if not self._outbox:
+                            self._reply.collect(index, event)
+                        elif frames := self._reply.frames(index, event):
+                            self._outbox.put(frames)
+                            await self._outbox.wait_for_room()
+        finally:
+            opener.cancel()
+
+    def _note_dropped_turns(self, choices: Sequence[Choice]) -> None:
+        if dropped := choices[0][0].dropped_turns:
+            self._reply_headers["x-manymodal-dropped-turns"] = str(dropped)
+
+    def _open_stream(self) -> None:
+        if self._outbox and not self._response.done():
+            self._outbox.put(self._reply.opening())
+            stream = EventSourceResponse(
+                self._outbox.read(),
+                headers=self._reply_headers,
+                ping=PING_SECONDS,
+                ping_message_factory=self._ping,  # type: ignore[arg-type]
+                send_timeout=SEND_SECONDS,
+            )
+            self._response.set_result(stream)
 
     def _ping(self) -> bytes:
-        frame = self._reply.keep_alive()
-        return _written([frame]) if frame else b": ping\n\n"
+        frame = self._reply.keep_alive() if self._outbox and self._outbox.is_empty else None
+        return written([frame]) if frame else b": ping\n\n"
 
     def _whole_body(self) -> str:
         """A choice at a time, because one long call to the encoder would keep the GIL from the event loop."""
         reply = self._reply.whole()
         if "choices" not in reply:
-            return _encode(reply)
-        choices = ",".join(map(_encode, reply.pop("choices")))
-        return f'{_encode(reply)[:-1]},"choices":[{choices}]}}'
-
-    async def _server_sent_events(self, choices: Sequence[Choice]) -> AsyncGenerator[bytes, None]:
-        try:
-            if frames := self._reply.opening():
-                yield _written(frames)
-            async with aclosing(self._model.stream(choices)) as events:
-                async for index, event in events:
-                    if frames := self._reply.frames(index, event):
-                        yield _written(frames)
-            frames = self._reply.closing()
-        except Exception as error:
-            frames = [self._reply.failure(as_api_error(error))]
-        if frames:
-            yield _written(frames)
+            return encode(reply)
+        choices = ",".join(map(encode, reply.pop("choices")))
+        return f'{encode(reply)[:-1]},"choices":[{choices}]}}'

@@ -1,70 +1,85 @@
-"""The routes."""
+"""The routes that clients use."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 
-from manymodal.core.errors import ContextLengthExceeded, EngineUnavailable
+from manymodal.core import request as core
+from manymodal.core.errors import ContextLengthExceeded
 from manymodal.dialects.chat_reply import ChatReply
 from manymodal.dialects.chat_request import ChatBody
 from manymodal.dialects.completions import CompletionBody, CompletionReply
+from manymodal.dialects.generation import SamplingBody
 from manymodal.dialects.messages.reply import MessagesReply
 from manymodal.dialects.messages.request import CountTokensBody, MessagesBody
-from manymodal.dialects.reply import Json
+from manymodal.dialects.reply import Json, Reply
 from manymodal.dialects.responses.reply import ResponsesReply
 from manymodal.dialects.responses.request import ResponsesBody
 from manymodal.dialects.tokenize import DetokenizeBody, TokenizeBody
+from manymodal.families.base import Family
 from manymodal.families.defaults import check_token_ids
 from manymodal.runtime.catalog import Catalog
-from manymodal.runtime.served import ServedModel
-from manymodal.server.bodies import documented, read_body
+from manymodal.runtime.served import prepare
+from manymodal.runtime.slot import Slot
+from manymodal.server.bodies import documented, in_proportion, read_body
 from manymodal.server.generation import GenerationResponse
+from manymodal.server.records import record_of
 
 router = APIRouter()
 
+_DESCRIBE_SECONDS = 3
 
-def _catalog(request: Request) -> Catalog:
+
+def catalog_of(request: Request) -> Catalog:
     return request.app.state.catalog
 
 
-def _named_or_default(request: Request, name: str | None) -> ServedModel:
-    """lm-evaluation-harness names no model on the tokenizer routes."""
-    return _catalog(request).find(name) if name else _catalog(request).default
+def find_slot(request: Request, name: str | None) -> Slot:
+    slot = catalog_of(request).find(name)
+    record_of(request.scope).model = slot.name
+    return slot
 
 
-def _card(model: ServedModel) -> Json:
-    return {
-        "id": model.name,
-        "object": "model",
-        "created": model.created,
-        "owned_by": "manymodal",
-        "max_model_len": model.family.context_length,
-        "input_modalities": list(model.family.input_kinds),
-    }
+def _generation(
+    request: Request, body: SamplingBody, slot: Slot, requests: Sequence[core.Request], reply: Reply
+) -> Response:
+    return GenerationResponse(catalog_of(request), slot, requests, reply, stream=body.stream)
+
+
+@contextlib.asynccontextmanager
+async def _family(request: Request, name: str | None) -> AsyncIterator[Family]:
+    """No weights are loaded. lm-evaluation-harness names no model on the tokenizer routes."""
+    slot = find_slot(request, name or catalog_of(request).default.name)
+    with slot.admit():
+        yield await slot.family()
 
 
 @router.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
 async def chat_completions(request: Request) -> Response:
     body = await read_body(request, ChatBody)
-    model = _catalog(request).find(body.model)
-    return GenerationResponse(model, body.translate(), ChatReply(body, model.name), stream=body.stream)
+    slot = find_slot(request, body.model)
+    requests = await in_proportion(request, body.translate)
+    return _generation(request, body, slot, requests, ChatReply(body, body.model or slot.name))
 
 
 @router.post("/v1/completions", openapi_extra=documented(CompletionBody))
 async def completions(request: Request) -> Response:
     body = await read_body(request, CompletionBody)
-    model = _catalog(request).find(body.model)
-    return GenerationResponse(model, body.translate(), CompletionReply(body, model.name), stream=body.stream)
+    slot = find_slot(request, body.model)
+    return _generation(request, body, slot, body.translate(), CompletionReply(body, body.model or slot.name))
 
 
 @router.post("/v1/responses", openapi_extra=documented(ResponsesBody))
 async def create_response(request: Request) -> Response:
     body = await read_body(request, ResponsesBody)
-    model, store = _catalog(request).find(body.model), request.app.state.responses
-    exchange = body.translate(*body.recall(store))
-    reply = ResponsesReply(body, exchange, model.name, store)
-    return GenerationResponse(model, [exchange.request], reply, stream=body.stream)
+    slot, store = find_slot(request, body.model), request.app.state.responses
+    earlier = body.recall(store)
+    exchange = await in_proportion(request, lambda: body.translate(*earlier))
+    reply = ResponsesReply(body, exchange, body.model or slot.name, store)
+    return _generation(request, body, slot, [exchange.request], reply)
 
 
 @router.get("/v1/responses/{response_id}")
@@ -81,62 +96,76 @@ async def delete_response(request: Request, response_id: str) -> Json:
 @router.post("/v1/messages", openapi_extra=documented(MessagesBody))
 async def create_message(request: Request) -> Response:
     body = await read_body(request, MessagesBody)
-    model = _catalog(request).find(body.model)
-    return GenerationResponse(model, [body.translate()], MessagesReply(body, model.name), stream=body.stream)
+    slot = find_slot(request, body.model)
+    translated = await in_proportion(request, body.translate)
+    return _generation(request, body, slot, [translated], MessagesReply(body, body.model or slot.name))
 
 
 @router.post("/v1/messages/count_tokens", openapi_extra=documented(CountTokensBody))
 async def count_tokens(request: Request) -> Json:
     body = await read_body(request, CountTokensBody)
-    try:
-        ((prompt, _),) = await _catalog(request).find(body.model).prepare([body.translate()])
-    except ContextLengthExceeded as error:
-        if error.exact:  # a client counts in order to find this out
-            return {"input_tokens": error.tokens}
-        raise
+    async with _family(request, find_slot(request, body.model).name) as family:
+        try:
+            ((prompt, _),) = await prepare(family, [await in_proportion(request, body.translate)])
+        except ContextLengthExceeded as error:
+            if error.exact:  # a client counts in order to find this out
+                return {"input_tokens": error.tokens}
+            raise
     return {"input_tokens": len(prompt.token_ids)}
+
+
+async def _cards(slots: Sequence[Slot]) -> list[Json]:
+    with contextlib.suppress(TimeoutError):  # the hub may be slow to send a config
+        await asyncio.wait_for(asyncio.gather(*(slot.describe() for slot in slots)), _DESCRIBE_SECONDS)
+    return [
+        {
+            "id": slot.name,
+            "object": "model",
+            "created": slot.created,
+            "owned_by": "manymodal",
+            "max_model_len": known.context_length if (known := slot.known_description()) else None,
+            "input_modalities": list(known.input_kinds) if known else None,
+            "aliases": slot.entry.aliases,
+        }
+        for slot in slots
+    ]
 
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Json:
-    return {"object": "list", "data": [_card(model) for model in _catalog(request)]}
+    return {"object": "list", "data": await _cards(list(catalog_of(request)))}
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(request: Request, name: str) -> Json:
-    return _card(_catalog(request).find(name)) if name else await list_models(request)
-
-
-@router.get("/health")
-async def health(request: Request) -> Json:
-    for model in _catalog(request):
-        if fault := model.engine.fault():
-            raise EngineUnavailable(f"{model.name}: {fault}")
-    return {"status": "ok"}
+    if not name:
+        return await list_models(request)
+    return (await _cards([find_slot(request, name)]))[0] | {"id": name}
 
 
 @router.post("/tokenize", openapi_extra=documented(TokenizeBody))
 async def tokenize(request: Request) -> Response:
     body = await read_body(request, TokenizeBody)
-    tokenizer = _named_or_default(request, body.model).family.tokenizer
-    tokens = await asyncio.to_thread(tokenizer.encode, body.prompt, add_special_tokens=body.add_special_tokens)
+    async with _family(request, body.model) as family:
+        encode = family.tokenizer.encode
+        tokens = await asyncio.to_thread(encode, body.prompt, add_special_tokens=body.add_special_tokens)
     return JSONResponse({"tokens": tokens})
 
 
 @router.post("/detokenize", openapi_extra=documented(DetokenizeBody))
 async def detokenize(request: Request) -> Json:
     body = await read_body(request, DetokenizeBody)
-    family = _named_or_default(request, body.model).family
-    check_token_ids(body.tokens, family.vocabulary, "tokens")
-    text, _ = await asyncio.to_thread(family.tokenizer.decode, body.tokens)
+    async with _family(request, body.model) as family:
+        check_token_ids(body.tokens, family.vocabulary, "tokens")
+        text, _ = await asyncio.to_thread(family.tokenizer.decode, body.tokens)
     return {"prompt": text}
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(request: Request, model: str | None = None) -> Json:
-    family = _named_or_default(request, model).family
-    return {
-        "eos_token": family.tokenizer.pretrained.eos_token,
-        "bos_token": family.tokenizer.pretrained.bos_token,
-        "chat_template": family.template.source if family.template else None,
-    }
+    async with _family(request, model) as family:
+        return {
+            "eos_token": family.tokenizer.pretrained.eos_token,
+            "bos_token": family.tokenizer.pretrained.bos_token,
+            "chat_template": family.template.source if family.template else None,
+        }

@@ -2,12 +2,12 @@
 
 import inspect
 import itertools
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
+from pydantic_core import from_json
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from manymodal.core.checkpoint import Checkpoint
@@ -49,9 +49,8 @@ def template_sources(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, 
 def _parsed_arguments(arguments: str) -> Any:
     """Templates encode arguments themselves. Cut-off ones stay text, as clients replay them every turn."""
     try:
-        parsed = json.loads(arguments or "{}")
-        json.dumps(parsed, ensure_ascii=False).encode()  # half a surrogate pair cannot be tokenized
-    except (ValueError, RecursionError):
+        parsed = from_json(arguments or "{}")  # it refuses deep nesting and half a surrogate pair
+    except ValueError:
         return arguments
     return parsed if isinstance(parsed, dict) else arguments
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from manymodal.core import limits
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
 
@@ -67,6 +68,8 @@ class Tokenizer:
         text = "".join(texts)
         if len(text) <= _SLICE_CHARACTERS * 4:
             return False
+        if len(text) > limits.PROMPT_CHARACTERS:
+            return True
         slices = (text[start : start + _SLICE_CHARACTERS] for start in range(0, len(text), _SLICE_CHARACTERS))
         counts = itertools.accumulate(len(self.encode(part)) for part in slices)
         return any(count > 2 * tokens for count in counts)

@@ -78,11 +78,8 @@ class MessagesReply(Reply):
     def keep_alive(self) -> Frame | None:
         return _frame("ping") if "usage" in self._message and not self._message["stop_reason"] else None
 
-    def error_body(self, error: ApiError) -> Json:
-        return anthropic_error_body(error)
-
     def failure(self, error: ApiError) -> Frame:
-        return Frame(self.error_body(error), "error")
+        return Frame(anthropic_error_body(error), "error")
 
     def frames(self, choice: int, event: Event) -> list[Frame]:
         frames = []

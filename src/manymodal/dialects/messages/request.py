@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from manymodal.core.request import Chat, Message, OutputFormat, Request, ToolChoice
-from manymodal.dialects.body import Fields
+from manymodal.dialects.body import Fields, Items
 from manymodal.dialects.content import check_media_count
 from manymodal.dialects.formats import ResponseFormat
 from manymodal.dialects.generation import SamplingBody, StopStrings
@@ -46,11 +46,11 @@ def _is_the_clients(tool: Json) -> bool:
 
 
 class CountTokensBody(SamplingBody):
-    messages: list[Turn] = Field(min_length=1)
+    messages: Items[Turn] = Field(min_length=1)
     system: Leaves = []
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: StopStrings = []
-    tools: list[dict[str, Any]] = []
+    tools: Items[dict[str, Any]] = []
     tool_choice: Choice = Choice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from manymodal.core.errors import ApiError
 from manymodal.core.events import CallArguments, CallStart, Event, Finish, Reasoning, Text, Usage
-from manymodal.dialects.reply import Frame, Json, Reply, logprob_entry
+from manymodal.dialects.reply import Frame, Json, Reply, error_body, logprob_entry
 from manymodal.dialects.responses.items import Item
 from manymodal.dialects.responses.output import (
     CustomCallItem,
@@ -19,6 +19,10 @@ from manymodal.dialects.responses.output import (
 from manymodal.dialects.responses.request import Exchange, ResponsesBody
 from manymodal.dialects.responses.store import ResponseStore, weight
 from manymodal.dialects.tools import ignored_tools_header
+
+
+def responses_error_body(error: ApiError) -> Json:
+    return {"error": error_body(error)["error"] | {"param": "input" if error.param == "messages" else error.param}}
 
 
 def _usage(usage: Usage) -> Json:
@@ -78,10 +82,6 @@ class ResponsesReply(Reply):
 
     def keep_alive(self) -> Frame | None:
         return self._snapshot("in_progress") if self._response["status"] == "in_progress" else None
-
-    def error_body(self, error: ApiError) -> Json:
-        body = super().error_body(error)
-        return {"error": body["error"] | {"param": "input"}} if error.param == "messages" else body
 
     def failure(self, error: ApiError) -> Frame:
         for item in self._items:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from manymodal.core.errors import InvalidRequest, NotFound, PreviousResponseNotFound
 from manymodal.core.request import Chat, Request
-from manymodal.dialects.body import Fields
+from manymodal.dialects.body import Fields, Items
 from manymodal.dialects.content import check_media_count
 from manymodal.dialects.formats import ResponseFormat
 from manymodal.dialects.generation import MAX_ALTERNATIVES, SamplingBody
@@ -38,12 +38,12 @@ class Exchange:
 
 
 class ResponsesBody(SamplingBody):
-    input: Annotated[list[Item], BeforeValidator(as_items)] = []
+    input: Annotated[Items[Item], BeforeValidator(as_items)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: list[dict[str, Any]] = []
+    tools: Items[dict[str, Any]] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
@@ -51,9 +51,9 @@ class ResponsesBody(SamplingBody):
     thinking_token_budget: int | None = Field(None, ge=0)
     chat_template_kwargs: dict[str, Any] = {}
     truncation: Literal["auto", "disabled"] = "disabled"
-    include: list[str] = []
+    include: Items[str] = []
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
-    metadata: dict[str, str] = {}
+    metadata: dict[str, str] = Field({}, max_length=64)
 
     def recall(self, store: ResponseStore) -> tuple[list[Item], int]:
         """The earlier conversation and its weight. This also replaces the references in `input`."""

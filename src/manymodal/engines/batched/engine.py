@@ -1,6 +1,6 @@
 """The batched engine's step: plan the work, run it, record the results."""
 
-from manymodal.core.engine import Output
+from manymodal.core.engine import EngineLoad, Output
 from manymodal.core.errors import GenerationFailed
 from manymodal.engines.batched.blocks import BlockPool
 from manymodal.engines.batched.media_cache import MediaCache
@@ -30,13 +30,23 @@ class BatchedEngine(WorkerEngine):
             f"device {kernels.device}, {str(kernels.dtype).removeprefix('torch.')}, kernels {kernels.name}, "
             f"KV cache of up to {cache_blocks * BLOCK_TOKENS:,} tokens"
         )
-        super().__init__(context_length, stall_timeout)
+        super().__init__(context_length, stall_timeout, str(kernels.device))
 
     def _reset(self) -> None:
         self.runner.media.clear()
         self.scheduler = Scheduler(BlockPool(self._cache_blocks), self._limits, self.runner.media)
         self._jobs: dict[Sequence, Job] = {}
         self._samplers: dict[Sequence, Sampler] = {}
+
+    def _release(self) -> None:
+        del self.runner
+        self.scheduler = Scheduler(BlockPool(0), self._limits)
+        self._jobs, self._samplers = {}, {}
+
+    def load(self) -> EngineLoad:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        waiting = len(scheduler.waiting) + self._inbox.qsize()
+        return EngineLoad(len(scheduler.running), waiting, pool.size, pool.size - pool.available)
 
     def _add(self, job: Job) -> None:
         sequence = Sequence(job.prompt, score_prompt=job.sampling.score_prompt)

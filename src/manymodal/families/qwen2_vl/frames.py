@@ -106,7 +106,7 @@ class FrameSizer:
             raise InvalidRequest(reason, where) from None
         # Refused here, before the resizing that would fill memory.
         if (tokens := copies * width * height // self.token_side**2) > self.context_length:
-            raise ContextLengthExceeded(self.context_length, f"more than {tokens} tokens", "messages")
+            raise ContextLengthExceeded(self.context_length, tokens, "messages", exact=False)
         return width, height
 
 

@@ -53,8 +53,8 @@ NB_MODULE(_native, m) {
 
   nb::class_<Program>(m, "Program")
       .def("__init__",
-           [](Program* self, const std::string& isa, bool bfloat16, bool background) {
-             new (self) Program(bfloat16 ? instruction_set(isa).bfloat16 : instruction_set(isa).float32, background);
+           [](Program* self, const std::string& isa, bool bfloat16) {
+             new (self) Program(bfloat16 ? instruction_set(isa).bfloat16 : instruction_set(isa).float32);
            })
       .def("add_linear",
            [](Program& self, RowsSpec source, RowsSpec target, MatrixSpec matrix, NormSpec norm, bool accumulate) {

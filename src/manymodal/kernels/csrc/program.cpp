@@ -22,7 +22,7 @@ void Program::run(int rows, const std::vector<SegmentSpec>& specs, const Rotatio
   thread_scratch_.resize(threads);
   size_t phases = 0;
   for (const Op& op : ops_) phases += std::visit([&](const auto& typed) { return prepare(typed); }, op);
-  run_team(threads, phases, background_, [&](Worker& worker) {
+  run_team(threads, phases, [&](Worker& worker) {
     for (const Op& op : ops_) std::visit([&](const auto& typed) { execute(typed, worker); }, op);
   });
 }
@@ -162,7 +162,7 @@ std::vector<int> sample(const InstructionSet& isa, Rows logits, int vocabulary, 
   scratch.reserve(threads * room);
   float* weights = scratch.data();
   std::vector<int> tokens(draws.size());
-  run_team(threads, 1, false, [&](Worker& worker) {
+  run_team(threads, 1, [&](Worker& worker) {
     worker.share(draws.size(), [&](int row) {
       const float* scores = logits.data + row * logits.stride;
       tokens[row] = isa.sample_row(scores, vocabulary, draws[row], weights + worker.index * room);

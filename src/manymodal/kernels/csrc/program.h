@@ -32,7 +32,7 @@ using Op = std::variant<Linear, AddNormed, Attention, Experts>;
 
 class Program {
  public:
-  Program(const Tasks& tasks, bool background) : tasks_(tasks), background_(background) {}
+  explicit Program(const Tasks& tasks) : tasks_(tasks) {}
   void add(const Op& op) { ops_.push_back(op); }
   void run(int rows, const std::vector<SegmentSpec>& specs, const Rotation& rotation, int threads);
 
@@ -56,7 +56,6 @@ class Program {
   void execute(const Experts& op, Worker& worker);
 
   const Tasks& tasks_;
-  const bool background_;
   std::vector<Op> ops_;
   int rows_ = 0, most_pages_ = 0, highest_block_ = 0;
   Rotation rotation_{};

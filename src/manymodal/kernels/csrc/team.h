@@ -4,7 +4,6 @@
 #pragma once
 #include <atomic>
 #include <cstdint>
-#include <mutex>
 #include <thread>
 #include <vector>
 #if defined(_OPENMP)
@@ -54,20 +53,14 @@ class Worker {
   Counter* counters_;
 };
 
-// Models take turns at the cores, which is faster than fighting over them. Background work
-// would hold its turn too long, so the system shares the cores out to it instead.
-inline std::mutex cores;
-
 // Every thread runs body(worker), which must not throw and may call share() up to `phases` times.
 template <class Body>
-void run_team(int threads, size_t phases, bool background, Body body) {
+void run_team(int threads, size_t phases, Body body) {
   std::vector<Counter> counters(phases * (threads + 1));
   const auto work = [&](int index) {
     Worker worker(index, threads, counters.data());
     body(worker);
   };
-  std::unique_lock<std::mutex> turn(cores, std::defer_lock);
-  if (!background) turn.lock();
 #if defined(_OPENMP)
 #pragma omp parallel num_threads(threads)
   work(omp_get_thread_num());

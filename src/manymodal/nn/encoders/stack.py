@@ -94,7 +94,7 @@ class Stack:
 
     def __init__(self, kernels: Kernels, layers: Sequence[Layer]) -> None:
         def build(rows: int) -> Program:
-            program = kernels.program(rows, background=True)
+            program = kernels.program(rows)
             # No layer reads another's keys, so one cache does for all.
             cache = kernels.kv_cache(layers[0].attention.cached_heads, -(-rows // BLOCK_TOKENS))
             for layer in layers:
@@ -113,7 +113,7 @@ class Projection:
 
     def __init__(self, kernels: Kernels, *steps: Matrix | tuple[Norm, Matrix]) -> None:
         def build(rows: int) -> Program:
-            program = kernels.program(rows, background=True)
+            program = kernels.program(rows)
             for index, step in enumerate(steps):
                 norm, matrix = step if isinstance(step, tuple) else (None, step)
                 program.linear(str(index), str(index + 1), matrix, norm=norm)

@@ -1,0 +1,55 @@
+"""Where log lines go, and what they look like."""
+
+import contextlib
+import json
+import logging
+import queue
+from datetime import UTC, datetime
+from logging.handlers import QueueHandler, QueueListener
+
+from manymodal.runtime.settings import LogFormat
+
+_LINES_HELD = 10_000
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": datetime.fromtimestamp(record.created, UTC).isoformat(), "level": record.levelname}
+        line |= getattr(record, "fields", None) or {"message": record.getMessage()}
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+class _DroppingHandler(QueueHandler):
+    def enqueue(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(queue.Full):
+            super().enqueue(record)
+
+
+def start_logging(log_format: LogFormat) -> None:
+    handler = logging.StreamHandler()
+    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
+    handler.setFormatter(_JsonFormatter() if log_format == "json" else text)
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
+    logging.getLogger("manymodal").setLevel(logging.INFO)  # at this level httpx would log media URLs
+
+
+def adopt_library_logs(log_format: LogFormat) -> None:
+    import transformers
+
+    for name in ("transformers", "huggingface_hub"):
+        logging.getLogger(name).handlers = []
+        logging.getLogger(name).propagate = True
+    if log_format == "json":
+        transformers.logging.disable_progress_bar()  # the hub's too
+
+
+def log_in_the_background() -> None:
+    """From here on, a reader of the log that stops costs lines rather than stalling the server."""
+    root, lines = logging.getLogger(), queue.Queue[logging.LogRecord](_LINES_HELD)
+    handler = _DroppingHandler(lines)
+    handler.setFormatter(root.handlers[0].formatter)
+    root.handlers = [handler]
+    QueueListener(lines, logging.StreamHandler()).start()

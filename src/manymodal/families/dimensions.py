@@ -1,0 +1,28 @@
+"""Sizes that every family's config gives, each under names of its own."""
+
+from typing import Any
+
+from manymodal.core.errors import LoadError
+
+_CONTEXT_IF_UNSTATED = 4096
+
+
+def _stated(config: Any, *keys: str) -> int:
+    """The first of them that is there, or 0."""
+    return next((value for key in keys if isinstance(value := getattr(config, key, None), int) and value > 0), 0)
+
+
+def context_length(config: Any, wanted: int | None) -> int:
+    limit = _stated(config, "max_position_embeddings", "max_seq_len", "seq_length", "context_length")
+    if wanted and limit and wanted > limit:
+        raise LoadError(f"--max-model-len {wanted} is more than the {limit} positions that the model has.")
+    return wanted or limit or _CONTEXT_IF_UNSTATED
+
+
+def cached_values_per_token(config: Any) -> int:
+    layers = _stated(config, "num_hidden_layers", "num_layers")
+    if (rank := _stated(config, "kv_lora_rank")) and getattr(config, "use_mla", True):
+        return layers * (rank + _stated(config, "qk_rope_head_dim"))
+    heads = _stated(config, "num_attention_heads")
+    size = _stated(config, "kv_channels", "head_dim") or _stated(config, "hidden_size") // max(heads, 1)
+    return 2 * layers * (_stated(config, "multi_query_group_num", "num_key_value_heads") or heads) * size

@@ -1,0 +1,91 @@
+"""Reads the YAML file as it was meant, and remembers the line of each key for error messages."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from manymodal.core.errors import LoadError
+
+Place = tuple[str | int, ...]
+
+# What word processors and web pages put in place of spaces and quotes.
+_LOOKALIKES = str.maketrans({"\u00a0": " ", "\u200b": None})
+_CURLY_QUOTES = ("\u201c\u201d", "\u2018\u2019")
+_MERGE = "tag:yaml.org,2002:merge"
+_MOST_VALUES = 100_000  # anchors can make a small file vast, or endless
+
+
+class ConfigFile:
+    """Scalars stay text until a setting's type reads them, so a key of 0123 or a model named 1.10 is kept."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines: dict[Place, int] = {}
+        text = self._text()
+        try:
+            root = yaml.compose(text, yaml.SafeLoader)
+            values = self._read(root, ()) if root else None
+        except (yaml.YAMLError, RecursionError) as error:
+            raise LoadError(self._explain(error, text)) from error
+        if not isinstance(values, dict | None):
+            raise LoadError(f"{path} must hold keys and values, such as 'models:'.")
+        self.values: dict[str, Any] = values or {}
+
+    def locate(self, place: Place) -> str:
+        """The file and the nearest line."""
+        known = (self._lines[place[:end]] for end in range(len(place), 0, -1) if place[:end] in self._lines)
+        return f"{self.path}, line {line}" if (line := next(known, None)) else str(self.path)
+
+    def _text(self) -> str:
+        try:
+            data = self.path.read_bytes()
+        except OSError as error:
+            raise LoadError(f"The config file {self.path} cannot be read: {error.strerror}.") from error
+        try:
+            text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise LoadError(f"{self.path} is not UTF-8 text, at byte {error.start}. Save it as UTF-8.") from error
+        return text.translate(_LOOKALIKES)
+
+    def _explain(self, error: Exception, text: str) -> str:
+        if not (mark := getattr(error, "problem_mark", None)):
+            return f"{self.path} is not valid YAML: {str(error).splitlines()[0]}."
+        line = [*text.splitlines(), ""][min(mark.line, len(text.splitlines()))]
+        if "\t" in line:
+            fix = "Use spaces, not tabs"
+        elif line.lstrip().startswith("```"):
+            fix = "Remove the ``` lines"
+        else:
+            fix = "Check the indentation, brackets and colons here and on the line before"
+        return f"{self.path}, line {mark.line + 1}, is not valid YAML: {getattr(error, 'problem', '')}. {fix}."
+
+    def _read(self, node: yaml.Node, place: Place) -> Any:
+        self._lines.setdefault(place, node.start_mark.line + 1)
+        if len(self._lines) > _MOST_VALUES:
+            raise LoadError(f"{self.path} holds more than {_MOST_VALUES} values. Check its anchors.")
+        if isinstance(node, yaml.SequenceNode):
+            return [self._read(item, (*place, index)) for index, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            return self._read_mapping(node, place)
+        if len(node.value) > 1 and node.value[0] + node.value[-1] in _CURLY_QUOTES:
+            return node.value[1:-1]
+        return None if node.tag.endswith(":null") else node.value
+
+    def _read_mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key_node, value in node.value:
+            if key_node.tag == _MERGE:
+                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(source, yaml.MappingNode):
+                        raise LoadError(f"{self.locate(place)}: '<<' takes an anchor of keys and values.")
+                    merged = self._read_mapping(source, place) | merged
+                continue
+            key = str(key_node.value).replace("-", "_")
+            self._lines[*place, key] = key_node.start_mark.line + 1
+            if key in own:
+                raise LoadError(f"{self.locate((*place, key))}: '{key}' is given twice. Keep one.")
+            own[key] = self._read(value, (*place, key))
+        return {key: value for key, value in (merged | own).items() if value is not None}

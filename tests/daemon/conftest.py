@@ -1,0 +1,28 @@
+import threading
+
+import pytest
+
+from manymodal.runtime.source import ModelSource
+
+
+class Loads:
+    """Every load so far. One can be held at `gate`, or made to raise."""
+
+    def __init__(self):
+        self.names, self.errors, self.gate = [], [], threading.Event()
+        self.gate.set()
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    seen, batched = Loads(), ModelSource._batched
+
+    def watched(source, *arguments):
+        seen.names.append(source.entry.served_name)
+        assert seen.gate.wait(30)
+        if seen.errors:
+            raise seen.errors.pop()
+        return batched(source, *arguments)
+
+    monkeypatch.setattr(ModelSource, "_batched", watched)
+    return seen

@@ -1,0 +1,94 @@
+"""Whatever happens, in whatever order, the scheduler's and the cache's accounts balance."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from manymodal.core.prompt import MediaSpan, Prompt
+from manymodal.engines.batched.blocks import BlockPool
+from manymodal.engines.batched.scheduler import Scheduler, StepLimits
+from manymodal.engines.batched.sequence import Sequence, blocks_for
+
+LIMITS = StepLimits(sequences=4, prefill_tokens=40, prefill_tokens_beside_streams=20)
+CONTEXT = 96
+PICTURES = [b"a", b"b"]
+
+
+def meaning(sequence, position):
+    """All that a position's keys and values depend on."""
+    return tuple(sequence.tokens[: position + 1]), tuple(span.key for span in sequence.media_in(0, position + 1))
+
+
+class Accounts(RuleBasedStateMachine):
+    @initialize(blocks=st.integers(blocks_for(CONTEXT), 16))
+    def start(self, blocks):
+        self.encoded, self.live, self.memory = set(), [], {}
+        self.pool = BlockPool(blocks)
+        self.scheduler = Scheduler(self.pool, LIMITS, self.encoded)
+
+    @rule(runs=st.lists(st.sampled_from([1, 2]), min_size=1, max_size=6), picture=st.sampled_from([None, *PICTURES]))
+    def add(self, runs, picture):
+        tokens = [token for token in runs for _ in range(13)]
+        self.live.append(Sequence(Prompt(tokens, [MediaSpan(4, 8, picture, None)] if picture else ())))
+        self.scheduler.add(self.live[-1])
+
+    @rule(picture=st.sampled_from(PICTURES))
+    def encode(self, picture):
+        self.encoded.add(picture)
+
+    @precondition(lambda self: self.live)
+    @rule(index=st.integers(0, 99))
+    def cancel(self, index):
+        self.scheduler.remove(self.live.pop(index % len(self.live)))
+
+    @rule(steps=st.integers(1, 20), fails=st.booleans())
+    def step(self, steps, fails):
+        for _ in range(steps):
+            chunks = self.scheduler.plan()
+            assert chunks or not self.live or any(map(self.scheduler.awaited_media, self.scheduler.running))
+            assert sum(chunk.end - chunk.start for chunk in chunks) <= LIMITS.sequences + LIMITS.prefill_tokens
+            for chunk in chunks:
+                sequence = chunk.sequence
+                for position in range(chunk.start, chunk.end):
+                    self.memory[sequence.blocks[position // 16], position % 16] = meaning(sequence, position)
+                if not fails:
+                    self.scheduler.commit(chunk)
+                    sequence.tokens += [1] * chunk.reaches_end
+                if fails or len(sequence.tokens) == CONTEXT:
+                    self.live.remove(sequence)
+                    self.scheduler.remove(sequence)
+                fails = False
+
+    @invariant()
+    def every_sequence_is_in_one_queue(self):
+        assert Counter([*self.scheduler.running, *self.scheduler.waiting]) == Counter(self.live)
+        assert len(self.scheduler.running) <= LIMITS.sequences
+        assert not any(sequence.blocks for sequence in self.scheduler.waiting)
+
+    @invariant()
+    def every_block_is_in_one_place(self):
+        pool = self.pool
+        assert pool._holders == Counter(block for sequence in self.live for block in sequence.blocks)
+        places = [*pool._holders, *pool._idle, *pool._empty, *range(pool._never_used, pool.size)]
+        assert sorted(places) == list(range(pool.size))
+        assert pool._key_of == {block: key for key, block in pool._block_of.items()}
+        assert set(pool._idle) <= pool._key_of.keys() <= {*pool._idle, *pool._holders}
+
+    @invariant()
+    def every_sequence_reads_its_own_past(self):
+        for sequence in self.live:
+            assert sequence.cached_tokens < sequence.prompt_length
+            for position in range(sequence.computed):
+                assert self.memory[sequence.blocks[position // 16], position % 16] == meaning(sequence, position)
+
+    def teardown(self):
+        if hasattr(self, "pool"):
+            self.encoded.update(PICTURES)
+            self.step(CONTEXT * (len(self.live) + 1), fails=False)
+            assert (self.live, self.pool.available) == ([], self.pool.size)
+
+
+TestAccounts = Accounts.TestCase
+TestAccounts.settings = settings(max_examples=150, stateful_step_count=40)
