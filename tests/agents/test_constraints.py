@@ -183,6 +183,11 @@ def test_a_sentencepiece_model_keeps_the_spaces_of_its_format(tmp_path):
             assert outcome(api, guided_choice=[text])[0] == text
 
 
+def test_a_long_forced_text_is_written_whole(api):
+    text = "Hello there, 北京! " * 20
+    assert outcome(api, guided_choice=[text], max_tokens=400)[::3] == (text, "stop")
+
+
 def test_required_gives_valid_calls_and_then_ends(api):
     for seed in range(6):
         text, _, calls, reason = outcome(api, tools=[WEATHER, CLOCK], tool_choice="required", seed=seed)

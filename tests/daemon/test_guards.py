@@ -146,7 +146,6 @@ DEEP_GRAMMARS = {
     "terminals": {
         "guided_grammar": "start: T0\n" + "".join(f"T{i}: T{i + 1}\n" for i in range(40_000)) + 'T40000: "a"'
     },
-    "long choice": {"guided_choice": ["ab" * 200_000]},
     "references": {
         "guided_json": {
             "$ref": "#/$defs/0",

@@ -13,7 +13,7 @@ from collections.abc import AsyncGenerator, Iterable
 import torch
 
 from manymodal.core.engine import EngineLoad, Output
-from manymodal.core.errors import ApiError, EngineUnavailable, GenerationFailed
+from manymodal.core.errors import ApiError, EngineUnavailable, GenerationFailed, InvalidRequest
 from manymodal.core.prompt import Prompt
 from manymodal.core.sampling import Sampling
 from manymodal.engines.turns import turns_at
@@ -53,7 +53,8 @@ def deliver(deliveries: Iterable[Delivery]) -> None:
 
 
 def failure(error: BaseException) -> ApiError:
-    log.error("A request failed in the model.", exc_info=error)
+    if not isinstance(error, InvalidRequest):  # which may quote the request
+        log.error("A request failed in the model.", exc_info=error)
     return error if isinstance(error, ApiError) else GenerationFailed.because(error)
 
 

@@ -12,7 +12,7 @@ from manymodal.core.errors import InvalidRequest
 from manymodal.core.request import Chat, OutputFormat, Request, tool_name
 from manymodal.core.sampling import Reading
 from manymodal.text.calls.syntax import CallSyntax
-from manymodal.text.constraints import grammar
+from manymodal.text.constraints import grammar, trial
 from manymodal.text.constraints.guide import Rules
 from manymodal.text.constraints.vocabulary import Vocabulary
 from manymodal.text.tokenizer import Tokenizer
@@ -85,6 +85,8 @@ class ConstraintCompiler:
         with self._lock:
             if (matcher := self._recent.get(source)) is not None:
                 return matcher
+        if not trial.survives(source):
+            raise InvalidRequest(f"{subject} cannot be enforced: it is too large or too deeply nested.", param)
         matcher = LLMatcher(vocabulary.compiled, source, log_level=0, limits=_LIMITS)  # releases the GIL
         matcher.compute_bitmask()  # the dearest mask, and the first to show a grammar that leads nowhere
         if matcher.is_error():

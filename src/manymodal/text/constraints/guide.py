@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from llguidance import LLMatcher
 
-from manymodal.core.errors import GenerationFailed
+from manymodal.core.errors import InvalidRequest
 from manymodal.core.sampling import Reading, TokenMask
 from manymodal.text.constraints.vocabulary import Vocabulary
 from manymodal.text.thought import CLOSER, GAP, OPENER, Thought
@@ -63,7 +63,9 @@ class RulesGuide:
             return None if self.satisfied else ~self._all_but(self._ends)
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise GenerationFailed(f"The constraint failed while decoding: {self._matcher.get_error()[:300]}")
+            raise InvalidRequest(
+                f"The constraint is too complex to enforce: {self._matcher.get_error().splitlines()[0][:300]}"
+            )
         banned = np.unpackbits(~bits, count=self._vocabulary.size, bitorder="little").view(np.bool_)
         if self.satisfied:
             banned[self._stops] = False
@@ -75,7 +77,7 @@ class RulesGuide:
         if may_think and self._vocabulary.tokens[wanted := favourite()] == OPENER.encode():
             banned[wanted] = False
         if banned.all():
-            raise GenerationFailed("The constraint has reached a point where none of the model's tokens can follow.")
+            raise InvalidRequest("The constraint has reached a point where none of the model's tokens can follow.")
         return banned
 
     def accept(self, token_id: int) -> None:

@@ -7,6 +7,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from manymodal.text.tokenizer import Tokenizer
 
 _LONGEST_PIECE = 32
+_BYTES_LOOKED_AT = 256
 
 
 class Vocabulary:
@@ -26,7 +27,12 @@ class Vocabulary:
         self.compiled = LLTokenizer(TokenizerWrapper(self))  # holds the GIL, for about 3 ms a thousand tokens
 
     def __call__(self, text: bytes) -> list[int]:
-        """Tokens that spell exactly this text: the tokenizer's own, unless it would add or change something."""
+        """Tokens that spell exactly this text: the tokenizer's own, unless it would add or change something.
+
+        llguidance asks at every step for all the text that is forced, but uses only its first token.
+        """
+        if len(text) > _BYTES_LOOKED_AT:
+            text = text[:_BYTES_LOOKED_AT].decode(errors="ignore").encode()
         decoded = text.decode(errors="replace")
         for ids in (self._tokenizer.encode(decoded), self._after_a_line_break(decoded)):
             if all(i < self.size and self.tokens[i] for i in ids) and b"".join(self.tokens[i] for i in ids) == text:
