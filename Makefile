@@ -4,13 +4,16 @@ PYTHON ?= $(or $(shell for p in python3 python3.13 python3.12 python3.11 python;
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt $(wildcard src/manymodal/kernels/csrc/*)
 
-.PHONY: run test lint bench peers
+.PHONY: run test test-vllm lint bench peers
 
 run: .venv/installed
 	$(BIN)/manymodal serve $(or $(MODEL),--config configs/default.yaml) $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
+
+test-vllm: .venv-vllm/installed
+	VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo .venv-vllm/vllm/bin/pytest tests/on_vllm $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -34,3 +37,10 @@ $(BIN)/pip:
 .venv/installed-dev: $(SOURCES) | $(BIN)/pip
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch .venv/installed $@
+
+# vLLM pins its own torch and transformers. Without a GPU it takes the community's CPU build.
+.venv-vllm/installed: $(SOURCES)
+	if command -v nvidia-smi; then $(PYTHON) -m venv $(@D)/vllm && $(@D)/vllm/bin/pip install '.[vllm]'; \
+	else BENCH_PEERS=$(@D) bench/install-peers.sh $(PYTHON) vllm; fi
+	$(@D)/vllm/bin/pip install -e . hypothesis jsonschema openai pytest pytest-timeout
+	touch $@

@@ -8,12 +8,17 @@ from manymodal.families.base import FamilyOptions
 from manymodal.families.registry import family_for
 from manymodal.runtime.served import ServedModel
 from tests.support import miniatures
-from tests.support.http import serving
 from tests.support.running import load, loaded
 from tests.support.scripted import ScriptedEngine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def serving(*models):
+    from tests.support.http import serving  # late, so that tests/gpu runs without the web stack
+
+    return serving(*models)
 
 
 @pytest.fixture(autouse=True)

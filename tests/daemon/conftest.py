@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from manymodal.runtime.source import ModelSource
+from manymodal.runtime.engine_loading import EngineLoader
 
 
 class Loads:
@@ -15,7 +15,7 @@ class Loads:
 
 @pytest.fixture
 def loads(monkeypatch):
-    seen, batched = Loads(), ModelSource._batched
+    seen, batched = Loads(), EngineLoader._batched
 
     def watched(source, *arguments):
         seen.names.append(source.entry.served_name)
@@ -24,5 +24,5 @@ def loads(monkeypatch):
             raise seen.errors.pop()
         return batched(source, *arguments)
 
-    monkeypatch.setattr(ModelSource, "_batched", watched)
+    monkeypatch.setattr(EngineLoader, "_batched", watched)
     return seen

@@ -54,7 +54,7 @@ def test_cors_is_off_until_it_is_configured(scripted, scripted_model):
 
 
 def test_a_request_cannot_name_a_repository_or_a_folder(scripted, tiny_text, monkeypatch):
-    monkeypatch.setattr(hub, "locate", lambda *_, **__: pytest.fail("a request reached the hub"))
+    monkeypatch.setattr(hub.Origin, "locate", lambda *_, **__: pytest.fail("a request reached the hub"))
     for name in ("org/other", str(tiny_text)):
         assert error_of(scripted.post(model=name, trust_remote_code=True), 404)["code"] == "model_not_found"
         assert scripted.http.post(f"/admin/models/{name}/load").status_code == 404

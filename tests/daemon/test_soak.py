@@ -16,8 +16,8 @@ import pytest
 
 from manymodal.engines.batched.runner import Runner
 from manymodal.runtime import hardware
+from manymodal.runtime.engine_loading import EngineLoader
 from manymodal.runtime.settings import ModelEntry
-from manymodal.runtime.source import ModelSource
 from tests.support.http import CHAT, content, data_events, deltas, serving_on_demand, user
 from tests.support.pictures import drawing, image_part
 from tests.support.running import wait_until
@@ -38,7 +38,7 @@ def questions():
 
 
 def inject_faults(monkeypatch):
-    run, batched, draws = Runner.run, ModelSource._batched, random.Random(0)
+    run, batched, draws = Runner.run, EngineLoader._batched, random.Random(0)
 
     def faulty_run(runner, chunks, samplers):
         for chunk in chunks:
@@ -53,7 +53,7 @@ def inject_faults(monkeypatch):
         return batched(source, *arguments)
 
     monkeypatch.setattr(Runner, "run", faulty_run)
-    monkeypatch.setattr(ModelSource, "_batched", faulty_load)
+    monkeypatch.setattr(EngineLoader, "_batched", faulty_load)
 
 
 class Client:

@@ -8,13 +8,11 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
+from tests.support.cases import ALL, IN_TRANSFORMERS
 from tests.support.http import serving
 from tests.support.outside import shared
 from tests.support.published import write_shards
 from tests.support.running import load
-
-IN_TRANSFORMERS = ["deepseek-v2", "deepseek-v2-lite", "qwen2-audio", "qwen2-moe", "qwen2-vl", "qwen2.5", "qwen3"]
-ALL = [*IN_TRANSFORMERS, "cogagent", "deepseek-vl2", "deepseek-vl2-small", "deepseek-vl2-tiny", "qwen-chat"]
 
 
 def assert_passes(folder, cases, **settings):

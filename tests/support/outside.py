@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from manymodal.core.errors import LoadError
-from manymodal.runtime import hub
+from manymodal.runtime.hub import Origin
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
 
@@ -30,8 +30,8 @@ def shared(name):
 
 def downloaded(model):
     try:
-        checkpoint = hub.locate(model)
-        hub.fetch_weights(model, checkpoint)
+        checkpoint = Origin(model).locate()
+        Origin(model).fetch_weights(checkpoint)
     except LoadError as error:
         unavailable(f"{model} cannot be downloaded: {error}")
     return checkpoint.folder

@@ -10,9 +10,9 @@ import socket
 import sys
 from typing import TYPE_CHECKING
 
-from manymodal.cli.logs import adopt_library_logs, log_in_the_background, start_logging
 from manymodal.core.errors import LoadError
 from manymodal.runtime.settings import Settings
+from manymodal.server.logs import adopt_library_logs, log_in_the_background, start_logging
 
 if TYPE_CHECKING:
     from manymodal.runtime.catalog import Catalog
@@ -23,7 +23,7 @@ def run_daemon(settings: Settings) -> bool:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # an orderly exit would wait for a download
     start_logging(settings.log_format)
     # The port comes first, so that a busy one fails before the slow imports and downloads.
-    with _bind(settings.host, settings.port) as listener:
+    with bind(settings.host, settings.port) as listener:
         from manymodal.runtime.catalog import Catalog
         from manymodal.runtime.hardware import fit_threads_to_quota
         from manymodal.runtime.source import ModelSource
@@ -55,7 +55,7 @@ def _port_error(host: str, port: int, error: OSError) -> LoadError:
     return LoadError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another with --host or --port.")
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
@@ -66,10 +66,14 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def url_of(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+
+
 def _announce(catalog: "Catalog", port: int) -> None:
     settings = catalog.settings
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+    url = url_of(settings.host, port)
     if settings.log_format == "json":
         return logging.getLogger(__name__).info("manymodal is serving at %s", url)
     lines = ["", f"manymodal is serving at {url}", ""]

@@ -1,16 +1,36 @@
-"""The commands and their flags."""
+"""The commands."""
 
-from pathlib import Path
-from typing import Annotated
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
+from manymodal.cli.flags import read_flags
 from manymodal.core.errors import LoadError
-from manymodal.runtime.configure import load_settings
-from manymodal.runtime.settings import DtypeName, EngineName, LogFormat
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _with_serving_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """typer reads a command's flags from its signature, so those of `read_flags` go in place of **flags."""
+    *own, _ = inspect.signature(command).parameters.values()
+    *shared, _ = inspect.signature(read_flags).parameters.values()
+    parameters = [*shared, *own]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+@contextmanager
+def _errors_in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except LoadError as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
 
 
 @app.callback()
@@ -19,69 +39,27 @@ def manymodal() -> None:
 
 
 @app.command()
-def serve(
-    models: Annotated[list[str] | None, Argument(metavar="[[NAME=]MODEL]...", help="Hub ids or folders.")] = None,
-    config: Annotated[Path | None, Option(envvar="MANYMODAL_CONFIG", help="A YAML file of these settings.")] = None,
-    host: Annotated[str | None, Option(help="The address to listen on. [default: 127.0.0.1]")] = None,
-    port: Annotated[int | None, Option(help="0 takes any free port. [default: 8000]")] = None,
-    api_key: Annotated[str | None, Option(help="Require this bearer key on every route but /health.")] = None,
-    admin_key: Annotated[str | None, Option(help="The key for the /admin routes. [default: the API key]")] = None,
-    memory_budget: Annotated[
-        str | None, Option(help="For all weights and KV caches, such as 8GiB. [default: 90% of free memory]")
-    ] = None,
-    max_loaded_models: Annotated[int | None, Option(help="Models in memory at once. [default: all that fit]")] = None,
-    idle_timeout: Annotated[str | None, Option(help="Unload a model unused for this long, such as 10m.")] = None,
-    engine: Annotated[EngineName | None, Option(help="auto takes batched wherever it can.")] = None,
-    device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1 and so on.")] = None,
-    dtype: Annotated[DtypeName | None, Option(help="auto follows the checkpoint.")] = None,
-    kernels: Annotated[str | None, Option(help="auto, plain, or an instruction set such as avx2.")] = None,
-    max_model_len: Annotated[int | None, Option(help="The context in tokens. [default: the model's]")] = None,
-    max_num_seqs: Annotated[int | None, Option(help="Sequences in one batch. [default: 64]")] = None,
-    max_num_queued_reqs: Annotated[
-        int | None, Option(help="Requests running or waiting, for each model, before a 429. [default: 1024]")
-    ] = None,
-    kv_cache_memory_bytes: Annotated[
-        str | None, Option(help="Each model's KV cache, such as 2GiB. [default: from the budget]")
-    ] = None,
-    request_timeout: Annotated[str | None, Option(help="The longest that a request may take. [default: 1h]")] = None,
-    load_timeout: Annotated[str | None, Option(help="How long a request waits for its model. [default: 10m]")] = None,
-    drain_timeout: Annotated[
-        str | None, Option(help="How long running requests get at SIGTERM or an unload. [default: 20s]")
-    ] = None,
-    stall_timeout: Annotated[
-        str | None, Option(help="Time without progress before a model's requests fail. [default: 10m]")
-    ] = None,
-    response_store_bytes: Annotated[
-        str | None, Option(help="Memory for stored /v1/responses. [default: 256MiB]")
-    ] = None,
-    log_format: Annotated[LogFormat | None, Option(help="[default: text]")] = None,
-    enable_log_requests: Annotated[
-        bool | None, Option("--enable-log-requests", help="Log request bodies, prompts and all.")
-    ] = None,
-    allowed_origins: Annotated[
-        str | None, Option(help="Web origins that CORS admits, with commas between, or *. [default: none]")
-    ] = None,
-    allow_private_media: Annotated[
-        bool | None, Option("--allow-private-media", help="Fetch image URLs on private and loopback addresses too.")
-    ] = None,
-    allowed_local_media_path: Annotated[
-        Path | None, Option(help="A folder whose files requests may name as media, by file:// URL or path.")
-    ] = None,
-    model_options: Annotated[
-        list[str] | None,
-        Option("--model-option", metavar="KEY=VALUE", help="An option of the models' family, such as max_pixels."),
-    ] = None,
-) -> None:
+@_with_serving_flags
+def serve(**flags: Any) -> None:
     """Serve models on one port. Flags beat MANYMODAL_* variables, which beat the config file."""
-    flags = dict(locals(), models=models or None)
-    del flags["config"]
-    flags["model_options"] = dict(option.partition("=")[::2] for option in model_options) if model_options else None
-    try:
-        settings = load_settings(flags, config)
-        from manymodal.cli.daemon import run_daemon
+    from manymodal.cli.daemon import run_daemon
 
-        if not run_daemon(settings):
+    with _errors_in_one_line():
+        if not run_daemon(read_flags(**flags)):
             raise typer.Exit(1)
-    except LoadError as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
+
+
+@app.command()
+@_with_serving_flags
+def cluster(
+    *,
+    address: Annotated[str | None, Option(help="A running Ray, such as auto. [default: start one here]")] = None,
+    replicas: Annotated[int | None, Option(help="Copies of each model, or the fewest. [default: 1]")] = None,
+    max_replicas: Annotated[int | None, Option(help="Scale up to this many under load.")] = None,
+    **flags: Any,
+) -> None:
+    """Serve the same models and routes on Ray Serve."""
+    from manymodal.cli.cluster import run_cluster
+
+    with _errors_in_one_line():
+        run_cluster(read_flags(**flags, replicas=replicas, max_replicas=max_replicas), address)

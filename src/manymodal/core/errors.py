@@ -1,5 +1,7 @@
 """Errors whose message is written for the person who will read it."""
 
+from typing import Any
+
 
 class LoadError(Exception):
     """A model or the daemon's settings cannot be loaded. The operator sees this as one line."""
@@ -25,6 +27,10 @@ class ApiError(Exception):
         super().__init__(message)
         self.message = message
         self.param = param
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Errors travel between a cluster's processes, and subclasses take other arguments."""
+        return type(self).__new__, (type(self), self.message), self.__dict__
 
 
 class InvalidRequest(ApiError):

@@ -41,6 +41,7 @@ class Text:
     text: str
     logprobs: Sequence[TokenLogprob]
     usage: Usage  # so far
+    token_id: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

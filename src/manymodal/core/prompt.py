@@ -1,6 +1,6 @@
 """A request's input once a family has turned it into tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,16 @@ class MediaSpan:
     @property
     def end(self) -> int:
         return self.start + self.length
+
+
+@dataclass(frozen=True)
+class MediaInput:
+    """One picture, video or clip, as tensors under the names that the model's own code has for them."""
+
+    kind: str
+    span: MediaSpan
+    tensors: Mapping[str, Any]
+    concatenated: tuple[str, ...] = ()  # those that a batch joins along their first axis, rather than stacking
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,9 @@ class Guide(Protocol):
 
 class Constraint(Protocol):
     def start(self, stop_token_ids: Set[int]) -> Guide: ...
+
+    def as_json(self) -> dict[str, Any]:
+        """For an engine that samples in another process."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
     score_prompt: bool = False
+    num_beams: int = 1
     reading: Reading = Reading()
     constraint: Constraint | None = None
 

@@ -14,7 +14,7 @@ def _logprobs(tokens: Sequence[TokenLogprob]) -> Json | None:
     return {"content": [logprob_entry(token) for token in tokens], "refusal": None} if tokens else None
 
 
-def _new_call(function: Json) -> Json:
+def new_call(function: Json) -> Json:
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
@@ -46,7 +46,7 @@ class ChatReply(ChoicesReply):
         if reasoning := "".join(event.text for event in events if isinstance(event, Reasoning)):
             message["reasoning_content"] = reasoning
         if calls:
-            message |= {"function_call": calls[0]} if self._legacy else {"tool_calls": list(map(_new_call, calls))}
+            message |= {"function_call": calls[0]} if self._legacy else {"tool_calls": list(map(new_call, calls))}
         if finish.grounding:
             message["grounding"] = finish.grounding
         logprobs = _logprobs([token for event in texts for token in event.logprobs])
@@ -72,7 +72,7 @@ class ChatReply(ChoicesReply):
             return {"grounding": event.grounding} if event.grounding else {}
         if isinstance(event, CallStart):
             self._calls[choice] += 1
-            call = _new_call({"name": event.name, "arguments": ""})
+            call = new_call({"name": event.name, "arguments": ""})
         else:
             call = {"function": {"arguments": event.text}}
         if self._legacy:

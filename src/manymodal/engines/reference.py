@@ -75,11 +75,36 @@ class ReferenceEngine(WorkerEngine):
             scores += score_tokens(logits[rows], targets[rows], job.sampling.logprobs or 0)
         return scores
 
+    def _search(self, job: Job, inputs: Mapping[str, Any]) -> None:
+        """No token is certain until the search ends, so they all come then."""
+
+        def is_abandoned(ids: Tensor, scores: object, **kwargs: object) -> Tensor:
+            self._begin_step()
+            return torch.full((len(ids),), job.abandoned, device=ids.device)
+
+        sampling, ends = job.sampling, sorted(job.sampling.stop_token_ids)
+        config = GenerationConfig(
+            max_new_tokens=sampling.max_tokens,
+            num_beams=sampling.num_beams,
+            do_sample=False,
+            repetition_penalty=float(sampling.repetition_penalty),
+            eos_token_id=ends or None,
+            pad_token_id=ends[0] if ends else None,
+        )
+        best = self._model.generate(
+            **inputs, generation_config=config, stopping_criteria=StoppingCriteriaList([is_abandoned])
+        )
+        tokens = best[0, len(job.prompt.token_ids) :].tolist()
+        deliver((job, Output(token, None, sampling.finish_reason(token, n))) for n, token in enumerate(tokens, 1))
+
     def _run(self, job: Job) -> None:
         inputs = self._model_inputs(job.prompt)
         prompt_scores: Sequence[Score] = self._score_prompt(job, inputs) if job.sampling.score_prompt else ()
         if job.sampling.max_tokens == 0:
             deliver([(job, Output(None, finish_reason="length", prompt_scores=prompt_scores))])
+            return
+        if job.sampling.num_beams > 1:
+            self._search(job, inputs)
             return
         sampler = Sampler(job.sampling, job.prompt.token_ids)
         finished = False

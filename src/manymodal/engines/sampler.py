@@ -12,9 +12,14 @@ from manymodal.core.sampling import FinishReason, Sampling
 from manymodal.kernels.interface import NO_TOKEN, Draw, Kernels
 
 # JSON has no infinity, and this is the floor that OpenAI reports.
-_LOWEST_LOGPROB = -9999.0
+LOWEST_LOGPROB = -9999.0
 _COLDEST = 1e-6
 _NOT_FINITE = "The model's output for this request holds NaN or infinity. Try serving it with --dtype float32."
+
+
+def _sent(values: Tensor, beside: Tensor) -> Tensor:
+    """An ordinary copy would wait for the device, once for each sequence."""
+    return values.to(beside.device, non_blocking=True)
 
 
 class Sampler:
@@ -33,7 +38,7 @@ class Sampler:
         sampling = self.sampling
         if sampling.repetition_penalty != 1:
             if self._seen_ids is None:
-                self._seen_ids = torch.tensor(list(self._seen), device=logits.device)
+                self._seen_ids = _sent(torch.tensor(list(self._seen)), logits)
             seen, penalty = logits[self._seen_ids], sampling.repetition_penalty
             logits[self._seen_ids] = torch.where(seen > 0, seen / penalty, seen * penalty)
         shifts = dict(sampling.logit_bias)
@@ -41,9 +46,9 @@ class Sampler:
             for token, count in self._counts.items():
                 shifts[token] = shifts.get(token, 0) - sampling.presence_penalty - sampling.frequency_penalty * count
         if shifts:
-            logits[torch.tensor(list(shifts), device=logits.device)] += logits.new_tensor(list(shifts.values()))
+            logits[_sent(torch.tensor(list(shifts)), logits)] += _sent(torch.tensor(list(shifts.values())), logits)
         if self._guide and (banned := self._guide.banned(lambda: int(logits.argmax()))) is not None:
-            logits.masked_fill_(torch.from_numpy(banned).to(logits.device), -torch.inf)
+            logits.masked_fill_(_sent(torch.from_numpy(banned), logits), -torch.inf)
 
     def draw(self) -> Draw:
         sampling = self.sampling
@@ -56,7 +61,7 @@ class Sampler:
         if token_id not in self._seen:
             self._seen.add(token_id)
             if self._seen_ids is not None:
-                self._seen_ids = torch.cat([self._seen_ids, self._seen_ids.new_tensor([token_id])])
+                self._seen_ids = torch.cat([self._seen_ids, _sent(torch.tensor([token_id]), self._seen_ids)])
         reason = self.sampling.finish_reason(token_id, self.generated)
         if not self._guide:
             return reason
@@ -68,7 +73,7 @@ class Sampler:
 
 def score_tokens(logits: Tensor, token_ids: Sequence[int], alternatives: int) -> list[Score]:
     """Score each row's token."""
-    logprobs = logits.float().log_softmax(-1).clamp_(min=_LOWEST_LOGPROB)
+    logprobs = logits.float().log_softmax(-1).clamp_(min=LOWEST_LOGPROB)
     own = logprobs[range(len(token_ids)), token_ids]
     if own.isnan().any():
         raise GenerationFailed(_NOT_FINITE)
@@ -81,11 +86,15 @@ def score_tokens(logits: Tensor, token_ids: Sequence[int], alternatives: int) ->
 
 def sample_next(kernels: Kernels, logits: Tensor, samplers: Sequence[Sampler]) -> list[tuple[int, Score | None]]:
     """Pick a token for each row. This changes `logits`, and leaves the samplers ready to pick again."""
-    raw = {row: logits[row : row + 1].clone() for row, s in enumerate(samplers) if s.sampling.logprobs is not None}
+    wanted = {row: s.sampling.logprobs for row, s in enumerate(samplers) if s.sampling.logprobs is not None}
+    raw = logits[list(wanted)] if wanted else None
     for row, sampler in zip(logits, samplers, strict=True):
         sampler.adjust(row)
     tokens = kernels.sample(logits, [sampler.draw() for sampler in samplers])
     if NO_TOKEN in tokens:
         raise GenerationFailed(_NOT_FINITE)
-    scores = {row: score_tokens(raw[row], [tokens[row]], samplers[row].sampling.logprobs or 0)[0] for row in raw}
+    scores = {}
+    if raw is not None:
+        scored = zip(wanted, score_tokens(raw, [tokens[row] for row in wanted], max(wanted.values())), strict=True)
+        scores = {row: Score(score.logprob, score.top[: wanted[row]]) for row, score in scored}
     return [(token, scores.get(row)) for row, token in enumerate(tokens)]

@@ -12,7 +12,7 @@ from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.engine import Engine
 from manymodal.core.errors import ContextLengthExceeded, InvalidRequest, LoadError, Unsupported
 from manymodal.core.events import Event
-from manymodal.core.prompt import Echo, Prompt
+from manymodal.core.prompt import Echo, MediaInput, Prompt
 from manymodal.core.request import AudioPart, Chat, RawPrompt, Request
 from manymodal.core.sampling import Reading, Sampling
 from manymodal.families import dimensions
@@ -64,6 +64,7 @@ class Family:
 
     input_kinds: ClassVar[tuple[str, ...]] = ("text",)
     auto_model_class: ClassVar[str | None] = "AutoModelForCausalLM"  # None where transformers has no class
+    runs_on_vllm: ClassVar[bool] = True  # if so, a family that takes media has `vllm_media`
     options_class: ClassVar[type[ModelOptions]] = ModelOptions
     request_fields: ClassVar[tuple[str, ...]] = ()  # of min_pixels, max_pixels, platform and format
     markers: ClassVar[tuple[str, ...]] = ()  # special tokens that users may type, and that replies keep
@@ -179,11 +180,16 @@ class Family:
     def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
         raise NotImplementedError
 
-    def load_reference(self, device: torch.device, dtype: torch.dtype) -> Any:
+    def load_reference(self, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
+        """`options` are for `from_pretrained`: a device map, attention and quantization."""
         if self.auto_model_class is None:
             raise LoadError(f"transformers cannot run {self.checkpoint.model_type}. Use --engine auto or batched.")
         model, report = getattr(transformers, self.auto_model_class).from_pretrained(
-            self.checkpoint.folder, dtype=dtype, device_map=device, trust_remote_code=False, output_loading_info=True
+            self.checkpoint.folder,
+            dtype=dtype,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **{"device_map": device, **options},
         )
         if missing := sorted(report["missing_keys"]):  # transformers would leave them random
             raise LoadError(f"The weights in {self.checkpoint.folder} lack {len(missing)} tensors, first {missing[0]}.")
@@ -192,6 +198,9 @@ class Family:
     def reference_media_inputs(self, prompt: Prompt) -> Mapping[str, Any]:
         """What transformers' `generate` needs besides the token ids."""
         return {}
+
+    def vllm_media(self, prompt: Prompt) -> list[MediaInput]:
+        return []
 
     def _read_options(self, given: Mapping[str, Any]) -> ModelOptions:
         try:

@@ -92,6 +92,7 @@ def _shared_positions(length: int, span: MediaSpan) -> list[Position]:
 
 class CogAgentFamily(Family):
     input_kinds = ("text", "image")
+    runs_on_vllm = False
     auto_model_class = None
     options_class = CogAgentOptions
     request_fields = ("platform", "format")

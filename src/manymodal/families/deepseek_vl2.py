@@ -45,6 +45,7 @@ def _best_canvas(size: Size, candidates: list[list[int]]) -> Size:
 
 class DeepseekVl2Family(DeepseekV2Family):
     input_kinds = ("text", "image")
+    runs_on_vllm = False
     auto_model_class = None
     markers = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")
     chats_about_text = True

@@ -25,6 +25,7 @@ _LOW_DETAIL_SIZE = (512, 512)
 
 class ImageTextFamily(Family):
     input_kinds = ("text", "image")
+    runs_on_vllm = False
     auto_model_class = "AutoModelForImageTextToText"
 
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:

@@ -30,6 +30,7 @@ _SPECIALS = ["<|endoftext|>", _START, _END, *(f"<|extra_{index}|>" for index in 
 
 
 class Qwen1Family(Family):
+    runs_on_vllm = False
     auto_model_class = None
 
     def read_config(self) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import InvalidRequest
-from manymodal.core.prompt import Prompt
+from manymodal.core.prompt import MediaInput, MediaSpan, Prompt
 from manymodal.core.request import AudioPart, Chat
 from manymodal.families.base import Family, FamilyOptions
 from manymodal.families.slots import Filling, Piece, fill_slots
@@ -78,8 +78,13 @@ class Qwen2AudioFamily(Family):
         return BatchedModel(decoder, lambda window: encoder(*window))
 
     def reference_media_inputs(self, prompt: Prompt) -> Mapping[str, Any]:
-        if not prompt.media:
-            return {}
-        features, frames = zip(*(span.payload for span in prompt.media), strict=True)
-        mask = torch.arange(features[0].shape[1]) < torch.tensor(frames)[:, None]
-        return {"input_features": torch.stack(features), "feature_attention_mask": mask.long()}
+        windows = [_model_inputs(span) for span in prompt.media]
+        return {name: torch.stack([window[name] for window in windows]) for name in windows[0]} if windows else {}
+
+    def vllm_media(self, prompt: Prompt) -> list[MediaInput]:
+        return [MediaInput("audio", span, _model_inputs(span)) for span in prompt.media]
+
+
+def _model_inputs(span: MediaSpan) -> dict[str, Tensor]:
+    features, frames = span.payload
+    return {"input_features": features, "feature_attention_mask": (torch.arange(features.shape[1]) < frames).long()}

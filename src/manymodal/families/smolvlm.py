@@ -10,7 +10,7 @@ from torch import Tensor
 
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import ContextLengthExceeded, InvalidRequest
-from manymodal.core.prompt import Prompt
+from manymodal.core.prompt import MediaInput, MediaSpan, Prompt
 from manymodal.core.request import Chat, ImagePart
 from manymodal.families.base import Family, FamilyOptions
 from manymodal.families.slots import NO_PLACE, Filling, Piece, fill_slots
@@ -98,3 +98,11 @@ class SmolVlmFamily(Family):
         if not prompt.media:
             return {}
         return {"pixel_values": torch.stack([self._normalised(span.payload) for span in prompt.media])[None]}
+
+    def vllm_media(self, prompt: Prompt) -> list[MediaInput]:
+        def tile(span: MediaSpan) -> MediaInput:
+            pixels = self._normalised(span.payload)[None]
+            whole = {"pixel_values": pixels, "pixel_attention_mask": torch.ones_like(pixels[:, 0], dtype=torch.bool)}
+            return MediaInput("image", span, whole | {"num_patches": torch.tensor(1)}, tuple(whole))
+
+        return [tile(span) for span in prompt.media]

@@ -1,20 +1,35 @@
 """Picks the fastest kernels that a device and dtype allow."""
 
 import logging
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from manymodal.core.errors import LoadError
+from manymodal.kernels.bnb import quantized_product
+from manymodal.kernels.cuda import CudaKernels
 from manymodal.kernels.interface import Kernels
 from manymodal.kernels.plain import PlainKernels
 
 log = logging.getLogger(__name__)
 
 
-def choose_kernels(device: torch.device, dtype: torch.dtype, wanted: str = "auto") -> Kernels:
+def choose_kernels(
+    device: torch.device,
+    dtype: torch.dtype,
+    wanted: str = "auto",
+    quantization: str | None = None,
+    layer_devices: Sequence[torch.device] = (),
+) -> Kernels:
     """`wanted` is "auto", "plain" or the name of an instruction set."""
-    if wanted == "plain" or (wanted == "auto" and device.type != "cpu"):
-        return PlainKernels(device, dtype)
+    if wanted == "plain" or (wanted == "auto" and (device.type != "cpu" or quantization)):
+        kind = CudaKernels if wanted == "auto" and device.type == "cuda" else PlainKernels
+        kernels = kind(device, dtype, layer_devices, partial(quantized_product, quantization) if quantization else None)
+        kernels.name += f" with {quantization}" if quantization else ""
+        return kernels
+    if quantization:
+        raise LoadError(f"--kernels {wanted} cannot be used with {quantization}. Leave it out.")
     try:
         from manymodal.kernels import native
     except ImportError:

@@ -145,6 +145,13 @@ class Kernels(ABC):
     device: torch.device
     dtype: torch.dtype
 
+    def for_layer(self, index: int) -> "Kernels":
+        """Those for one of the decoder's layers, which may be quantized or on another device."""
+        return self
+
+    def unquantized(self) -> "Kernels":
+        return self
+
     @abstractmethod
     def matrix(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Matrix:
         """`weight` is [outputs, inputs], or [groups, outputs, inputs] to map each run of columns by itself."""

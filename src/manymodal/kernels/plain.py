@@ -1,8 +1,8 @@
 """The kernels in plain PyTorch: the portable path, and the definition that the native ones are tested against."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,9 @@ from manymodal.kernels.interface import (
     Routing,
     Segment,
 )
+
+T = TypeVar("T")
+Product = Callable[[Tensor], Tensor]
 
 
 def apply_norm(x: Tensor, norm: Norm | None) -> Tensor:
@@ -54,9 +57,10 @@ def _rotate(heads: Tensor, rotation: Rotation | None) -> Tensor:
 
 @dataclass
 class PlainMatrix(Matrix):
-    weight: Tensor
+    weight: Tensor  # empty if it is quantized
     bias: Tensor | None
     activation: Activation
+    quantized: Product | None = None
 
     def lookup(self, ids: Tensor) -> Tensor:
         return self.weight[ids].float()
@@ -65,7 +69,10 @@ class PlainMatrix(Matrix):
         x = x.to(self.weight.dtype)
         if self.weight.ndim == 3:
             return torch.einsum("rgi,goi->rgo", x.unflatten(1, (len(self.weight), -1)), self.weight).flatten(1).float()
-        y = F.linear(x, self.weight, self.bias).float()
+        if self.quantized:
+            y = self.quantized(x).float() + (0 if self.bias is None else self.bias)
+        else:
+            y = F.linear(x, self.weight, self.bias).float()
         match self.activation:
             case "swiglu":
                 gate, up = y.chunk(2, dim=-1)
@@ -79,34 +86,59 @@ class PlainMatrix(Matrix):
         return y
 
 
+class Slots(NamedTuple):
+    """Places in the cache, with the segments end to end."""
+
+    every: Tensor
+    fresh: Tensor  # those that this batch writes
+
+
 @dataclass
-class _Batch:
+class Batch:
     buffers: dict[str, Tensor]
     segments: Sequence[Segment]
     rotation: Rotation | None
-    slots: list[Tensor] = field(default_factory=list)  # where each segment's tokens lie in the cache
+    _made: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """For what all the layers on a device share."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def read(self, name: str, device: torch.device) -> Tensor:
+        self.buffers[name] = self.buffers[name].to(device)
+        return self.buffers[name]
+
+    def rotation_on(self, device: torch.device) -> Rotation | None:
+        if (rotation := self.rotation) is None:
+            return None
+        return self.once(("rotation", device), lambda: Rotation(*(x if x is None else x.to(device) for x in rotation)))  # type: ignore[arg-type]
+
+    def slots(self, device: torch.device) -> Slots:
+        def make() -> Slots:
+            every, fresh = [], []
+            for past, rows, blocks in self.segments:
+                slots = (torch.tensor(blocks)[:, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)).flatten()
+                every.append(slots[: past + rows])
+                fresh.append(slots[past : past + rows])
+            return Slots(*(torch.cat(parts).to(device, non_blocking=True) for parts in (every, fresh)))
+
+        return self.once(("slots", device), make)
 
 
-def _attend(qkv: Tensor, spec: Attention, cache: KVCache, batch: _Batch) -> Tensor:
-    heads, dtype = spec.heads, cache.keys.dtype
+def _store(qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
+    """Norm and rotate, put the keys and values in the cache, and return the queries."""
+    heads, dtype, rotation = spec.heads, cache.keys.dtype, batch.rotation_on(qkv.device)
     queries, keys, values = qkv.unflatten(1, (-1, heads.size)).tensor_split([heads.query, heads.query + heads.kv], 1)
-    queries = _rotate(apply_norm(queries, spec.query_norm), batch.rotation)
-    if batch.rotation and batch.rotation.query_scale is not None:
-        queries = queries * batch.rotation.query_scale[:, None, None]
-    fresh = torch.cat([slots[segment.past :] for segment, slots in zip(batch.segments, batch.slots, strict=True)])
-    cache.keys[fresh] = _rotate(apply_norm(keys, spec.key_norm), batch.rotation).to(dtype)
+    queries = _rotate(apply_norm(queries, spec.query_norm), rotation)
+    if rotation and rotation.query_scale is not None:
+        queries = queries * rotation.query_scale[:, None, None]
+    fresh = batch.slots(qkv.device).fresh
+    cache.keys[fresh] = _rotate(apply_norm(keys, spec.key_norm), rotation).to(dtype)
     if not heads.latent:
         cache.values[fresh] = values.to(dtype)
-
-    mixed, lengths = [], [segment.rows for segment in batch.segments]
-    for query, slots in zip(queries.to(dtype).split(lengths), batch.slots, strict=True):
-        mask = None
-        if spec.causal and len(query) > 1:
-            mask = torch.ones(len(query), len(slots), dtype=torch.bool, device=qkv.device).tril(len(slots) - len(query))
-        q, k, v = (x.transpose(0, 1)[None] for x in (query, cache.keys[slots], cache.values[slots]))
-        out = F.scaled_dot_product_attention(q, k, v, mask, scale=spec.scale, enable_gqa=True)
-        mixed.append(out[0].transpose(0, 1).flatten(1))
-    return torch.cat(mixed).float()
+    return queries.to(dtype)
 
 
 def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -130,17 +162,18 @@ def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
 class PlainProgram(Program):
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._ops: list[tuple[str, Callable[[_Batch], Tensor]]] = []
+        self._ops: list[tuple[str, Callable[[Batch], Tensor]]] = []
 
     def linear(
         self, source: str, target: str, matrix: Matrix, *, norm: Norm | None = None, accumulate: bool = False
     ) -> None:
         assert isinstance(matrix, PlainMatrix)
-        norm = place_norm(norm, self._device)
+        device = matrix.weight.device
+        norm = place_norm(norm, device)
 
-        def op(batch: _Batch) -> Tensor:
-            y = matrix.apply(apply_norm(batch.buffers[source], norm))
-            return batch.buffers[target] + y if accumulate else y
+        def op(batch: Batch) -> Tensor:
+            y = matrix.apply(apply_norm(batch.read(source, device), norm))
+            return batch.read(target, device) + y if accumulate else y
 
         self._ops.append((target, op))
 
@@ -149,22 +182,37 @@ class PlainProgram(Program):
         self._ops.append((target, lambda batch: batch.buffers[target] + apply_norm(batch.buffers[source], placed)))
 
     def attention(self, source: str, target: str, spec: Attention, cache: KVCache, *, keys: str | None = None) -> None:
-        query_norm, key_norm = place_norm(spec.query_norm, self._device), place_norm(spec.key_norm, self._device)
+        query_norm, key_norm = (place_norm(norm, cache.keys.device) for norm in (spec.query_norm, spec.key_norm))
         spec = replace(spec, query_norm=query_norm, key_norm=key_norm)
 
-        def op(batch: _Batch) -> Tensor:
+        def op(batch: Batch) -> Tensor:
             qkv = batch.buffers[source]
-            return _attend(torch.cat([qkv, batch.buffers[keys]], dim=1) if keys else qkv, spec, cache, batch)
+            queries = _store(torch.cat([qkv, batch.buffers[keys]], dim=1) if keys else qkv, spec, cache, batch)
+            return self._mix(queries, spec, cache, batch).flatten(1).float()
 
         self._ops.append((target, op))
+
+    def _mix(self, queries: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
+        mixed, device = [], queries.device
+        places = batch.slots(device).every.split([segment.past + segment.rows for segment in batch.segments])
+        for query, slots in zip(queries.split([segment.rows for segment in batch.segments]), places, strict=True):
+            mask = None
+            if spec.causal and len(query) > 1:
+                mask = torch.ones(len(query), len(slots), dtype=torch.bool, device=device).tril(len(slots) - len(query))
+            q, k, v = (x.transpose(0, 1)[None] for x in (query, cache.keys[slots], cache.values[slots]))
+            out = F.scaled_dot_product_attention(q, k, v, mask, scale=spec.scale, enable_gqa=True)
+            mixed.append(out[0].transpose(0, 1))
+        return torch.cat(mixed)
 
     def experts(
         self, hidden: str, logits: str, routing: Routing, up: Sequence[Matrix], down: Sequence[Matrix], norm: Norm
     ) -> None:
-        placed = place_norm(norm, self._device)
         layers = cast(list[tuple[PlainMatrix, PlainMatrix]], list(zip(up, down, strict=True)))
+        device = layers[0][0].weight.device
+        placed = place_norm(norm, device)
+        routing = replace(routing, bias=None if routing.bias is None else routing.bias.to(device))
 
-        def op(batch: _Batch) -> Tensor:
+        def op(batch: Batch) -> Tensor:
             x, total = apply_norm(batch.buffers[hidden], placed), batch.buffers[hidden].clone()
             experts, weights = _route(batch.buffers[logits], routing)
             places = experts.flatten().argsort().split(experts.flatten().bincount(minlength=len(layers)).tolist())
@@ -179,13 +227,10 @@ class PlainProgram(Program):
     def run(
         self, inputs: Mapping[str, Tensor], segments: Sequence[Segment] = (), rotation: Rotation | None = None
     ) -> Tensor:
-        batch = _Batch({name: x.to(self._device, torch.float32) for name, x in inputs.items()}, segments, rotation)
-        for past, rows, blocks in segments:
-            slots = torch.tensor(blocks)[:, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)
-            batch.slots.append(slots.flatten()[: past + rows].to(self._device))
+        batch = Batch({name: x.to(self._device, torch.float32) for name, x in inputs.items()}, segments, rotation)
         for target, op in self._ops:
             batch.buffers[target] = op(batch)
-        return batch.buffers[self._ops[-1][0]]
+        return batch.read(self._ops[-1][0], self._device)
 
 
 def _sample_row(logits: Tensor, draw: Draw) -> int:
@@ -209,16 +254,29 @@ def _sample_row(logits: Tensor, draw: Draw) -> int:
     return int(kept[int((running[:-1] <= draw.uniform * running[-1]).sum())])
 
 
+@dataclass
 class PlainKernels(Kernels):
+    device: torch.device
+    dtype: torch.dtype
+    layer_devices: Sequence[torch.device] = ()
+    quantize_layers: Callable[[Tensor], Product] | None = None
+    _quantize: Callable[[Tensor], Product] | None = None
     name = "plain"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+    def for_layer(self, index: int) -> Kernels:
+        device = self.layer_devices[index] if self.layer_devices else self.device
+        return replace(self, device=device, _quantize=self.quantize_layers)
+
+    def unquantized(self) -> Kernels:
+        return replace(self, _quantize=None)
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Matrix:
-        bias = None if bias is None else bias.to(self.device, self.dtype)
-        # A copy, because `weight` may be a window on a file that can change under us.
-        return PlainMatrix(weight.to(self.device, self.dtype, copy=True), bias, activation)
+        # Copies, because these may be windows on a file that can change under us.
+        weight = weight.to(self.device, self.dtype, copy=True)
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        if self._quantize and weight.ndim == 2:
+            return PlainMatrix(weight.new_empty(0, 0), bias, activation, self._quantize(weight))
+        return PlainMatrix(weight, bias, activation)
 
     def kv_cache(self, heads: Heads, blocks: int) -> KVCache:
         shape = (blocks * BLOCK_TOKENS, heads.kv, heads.size)

@@ -63,7 +63,10 @@ def load_decoder(config: Any, weights: Weights, kernels: Kernels) -> Decoder:
         kernels,
         embedding=kernels.matrix(weights.tensor("embedding.word_embeddings.weight", *shape)),
         rotary=Rotary(frequencies.to(kernels.device)),
-        layers=[_load_layer(config, stack.under(f"layers.{index}"), kernels) for index in range(config.num_layers)],
+        layers=[
+            _load_layer(config, stack.under(f"layers.{index}"), kernels.for_layer(index))
+            for index in range(config.num_layers)
+        ],
         final_norm=stack.rms_norm("final_layernorm", config.hidden_size, config.layernorm_epsilon),
         head=kernels.matrix(weights.tensor("output_layer.weight", *shape)),
     )

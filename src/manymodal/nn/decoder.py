@@ -31,8 +31,8 @@ class Decoder:
     def body_program(self, max_rows: int, cache_blocks: int) -> Program:
         """From embeddings to hidden states, over a new KV cache."""
         program = self.kernels.program(max_rows)
-        for layer in self.layers:
-            layer.add_to(program, self.kernels.kv_cache(layer.attention.cached_heads, cache_blocks))
+        for index, layer in enumerate(self.layers):
+            layer.add_to(program, self.kernels.for_layer(index).kv_cache(layer.attention.cached_heads, cache_blocks))
         return program
 
     def head_program(self, max_rows: int) -> Program:

@@ -128,7 +128,7 @@ def _load_feed_forward(config: Any, index: int, layer: Weights, kernels: Kernels
 
 
 def load_decoder(config: Any, weights: Weights, kernels: Kernels, *, vl: bool = False) -> Decoder:
-    def load_layer(index: int, layer: Weights) -> Layer:
+    def load_layer(index: int, layer: Weights, kernels: Kernels) -> Layer:
         feed_forward = _load_feed_forward(config, index, layer, kernels, vl)
         if config.use_mla:
             return Layer(_load_latent_attention(config, layer, kernels), feed_forward)

@@ -41,7 +41,7 @@ def load_experts(
     gates = {"gate": routing.experts} | ({"shared_expert_gate": 1} if routing.gated_shared else {})
     return MixtureOfExperts(
         layer.rms_norm("post_attention_layernorm", width, config.rms_norm_eps),
-        kernels.matrix(*mlp.linear(gates, width, bias=False)),
+        kernels.unquantized().matrix(*mlp.linear(gates, width, bias=False)),
         replace(routing, shared=len(up) - routing.experts),
         up,
         down,

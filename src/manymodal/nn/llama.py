@@ -88,7 +88,7 @@ def assemble(
     config: Any,
     weights: Weights,
     kernels: Kernels,
-    load_layer: Callable[[int, Weights], Layer],
+    load_layer: Callable[[int, Weights, Kernels], Layer],
     rotary: Rotary,
     *,
     body: str,
@@ -103,7 +103,10 @@ def assemble(
         and not weights.tensor("lm_head.weight", *shape).equal(stack.tensor("embed_tokens.weight", *shape))
     ):
         head = kernels.matrix(weights.tensor("lm_head.weight", *shape))
-    layers = [load_layer(index, stack.under(f"layers.{index}")) for index in range(config.num_hidden_layers)]
+    layers = [
+        load_layer(index, stack.under(f"layers.{index}"), kernels.for_layer(index))
+        for index in range(config.num_hidden_layers)
+    ]
     final_norm = stack.rms_norm("norm", config.hidden_size, config.rms_norm_eps)
     return Decoder(kernels, embedding, rotary, layers, final_norm, head)
 
@@ -112,7 +115,7 @@ def load_decoder(config: Any, weights: Weights, kernels: Kernels, *, body: str, 
     variant = variant_of(config)
     assert variant is not None
 
-    def load_layer(index: int, layer: Weights) -> Layer:
+    def load_layer(index: int, layer: Weights, kernels: Kernels) -> Layer:
         attention = load_attention(config, variant, layer, kernels)
         return Layer(attention, _load_feed_forward(config, index, variant.mlp_bias, layer, kernels))
 

@@ -35,7 +35,10 @@ def load_decoder(config: Any, weights: Weights, kernels: Kernels) -> Decoder:
         kernels,
         embedding=kernels.matrix(stack.tensor("wte.weight", *shape)),
         rotary=Rotary(frequencies.to(kernels.device), logn_length=config.seq_length if config.use_logn_attn else None),
-        layers=[_load_layer(config, stack.under(f"h.{index}"), kernels) for index in range(config.num_hidden_layers)],
+        layers=[
+            _load_layer(config, stack.under(f"h.{index}"), kernels.for_layer(index))
+            for index in range(config.num_hidden_layers)
+        ],
         final_norm=stack.rms_norm("ln_f", config.hidden_size, config.layer_norm_epsilon),
         head=kernels.matrix(weights.tensor("lm_head.weight", *shape)),
     )

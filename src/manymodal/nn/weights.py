@@ -2,8 +2,11 @@
 
 import copy
 import math
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,6 +15,15 @@ from torch import Tensor
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
 from manymodal.kernels.interface import Norm
+
+_IN_A_STACK = re.compile(r"(.*?)\.(\d+)\.")
+_ENCODERS = re.compile("vis|audio|projector")
+
+
+def _size_as(tensor: Any, dtype: torch.dtype) -> int:
+    kind = tensor.get_dtype().partition("_")[0]  # such as BF16, I32 or F8
+    bits = int("".join(filter(str.isdigit, kind)) or 8)
+    return math.prod(tensor.get_shape()) * (dtype.itemsize if "F" in kind and bits >= 16 else max(bits // 8, 1))
 
 
 class Weights:
@@ -61,16 +73,17 @@ class Weights:
                     return part[:1].dtype
         raise LoadError(f"The weights in {self._folder} hold no matrices.")
 
-    def size_as(self, dtype: torch.dtype) -> int:
-        """The bytes of all the tensors, with the floating-point ones in `dtype`."""
-        size = 0
+    def sizes_as(self, dtype: torch.dtype) -> tuple[int, list[int]]:
+        """The bytes of all but the decoder's layers, and of each layer, with floating-point tensors in `dtype`."""
+        total, stacks = 0, defaultdict[str, Counter[int]](Counter)
         for path in set(self._shard_of.values()):
             with safe_open(path, "pt") as shard:
-                for part in map(shard.get_slice, shard.keys()):
-                    bits = int("".join(filter(str.isdigit, part.get_dtype().partition("_")[0])) or 8)
-                    is_float = "F" in part.get_dtype() and bits >= 16
-                    size += math.prod(part.get_shape()) * (dtype.itemsize if is_float else max(bits // 8, 1))
-        return size
+                for name in shard.keys():  # noqa: SIM118
+                    total += (size := _size_as(shard.get_slice(name), dtype))
+                    if (layer := _IN_A_STACK.match(name)) and not _ENCODERS.search(layer[1]):
+                        stacks[layer[1]][int(layer[2])] += size
+        layers = max(stacks.values(), key=Counter.total, default=Counter())
+        return total - layers.total(), [size for _, size in sorted(layers.items())]
 
     def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool) -> tuple[Tensor, Tensor | None]:
         """The weight and bias of layers that read the same input, stacked as one."""

@@ -1,12 +1,14 @@
 """The models behind one port."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
 
 from manymodal.core.errors import InvalidRequest, LoadError, ModelNotFound
+from manymodal.core.request import Request
+from manymodal.runtime.progress import Accepted, Produced, Progress, Started
 from manymodal.runtime.residency import Residency
-from manymodal.runtime.served import ServedModel
+from manymodal.runtime.served import prepare
 from manymodal.runtime.settings import Settings
 from manymodal.runtime.slot import Slot
 from manymodal.runtime.source import ModelSource
@@ -36,8 +38,26 @@ class Catalog:
             raise InvalidRequest(f"'model' is required. Choose one of: {served}.", "model")
         return self.default
 
-    def lease(self, slot: Slot) -> AbstractAsyncContextManager[ServedModel]:
-        return self._residency.lease(slot, self.settings.load_timeout)
+    async def run(self, slot: Slot, requests: Sequence[Request]) -> AsyncGenerator[Progress, None]:
+        """Closing the generator cancels the work."""
+        family = await slot.family()
+        context_length, choices = family.context_length, await prepare(family, requests)
+        yield Accepted(choices[0][0].dropped_turns)
+        async with self._residency.lease(slot, self.settings.load_timeout) as model:
+            if model.family is not family or family.context_length != context_length:  # its cache is small
+                choices = await prepare(model.family, requests)
+                yield Accepted(choices[0][0].dropped_turns)
+            yield Started()
+            async with aclosing(model.stream(choices)) as events:
+                async for index, event in events:
+                    yield Produced(index, event)
+
+    def must_be_loaded(self, slot: Slot) -> bool:
+        return slot.entry.pinned
+
+    async def load(self, slot: Slot) -> None:
+        async with self._residency.lease(slot, self.settings.load_timeout):
+            pass
 
     async def unload(self, slot: Slot) -> None:
         await self._residency.unload(slot, self.settings.drain_timeout)

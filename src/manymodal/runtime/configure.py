@@ -47,24 +47,37 @@ def load_settings(flags: Mapping[str, Any], config_file: Path | None = None) -> 
         key = str(place[0])
         if key in given:
             return "MODEL" if key == "models" else "--" + key.replace("_", "-")
-        path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)[1:]
-        return f"{file.locate(place)}: {path}" if file and key not in variables else f"MANYMODAL_{key.upper()}"
+        in_file = file and key not in variables
+        return f"{file.locate(place)}: {_path(place)}" if file and in_file else f"MANYMODAL_{key.upper()}"
 
-    values = (file.values if file else {}) | variables | given
-    try:
-        if unknown := sorted(values.keys() - Settings.model_fields.keys()):  # pydantic would obey one like _env_file
-            raise LoadError(f"{origin((unknown[0],))}: {_unknown_key((unknown[0],))}")
-        settings = Settings(**values)
-    except ValidationError as error:
-        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")  # a misspelling comes first
-        raise LoadError(f"{origin(fault['loc'])}: {_explain(fault)}") from error
-
+    settings = _validated((file.values if file else {}) | variables | given, origin)
     for entry in settings.models:
         entry.model_fields_set.difference_update((variables | given).keys() & ModelSettings.model_fields.keys())
         if file and "models" not in variables | given and (beside := file.path.parent / entry.model).is_dir():
             entry.name, entry.model = entry.served_name, str(beside)
     _check_models(settings, origin)
     return settings
+
+
+def settings_from_values(values: Mapping[str, Any]) -> Settings:
+    """From a program's own keys and values, which beat the variables."""
+    settings = _validated(values, _path)
+    _check_models(settings, _path)
+    return settings
+
+
+def _path(place: Place) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)[1:]
+
+
+def _validated(values: Mapping[str, Any], origin: Callable[[Place], str]) -> Settings:
+    if unknown := sorted(values.keys() - Settings.model_fields.keys()):  # pydantic would obey one like _env_file
+        raise LoadError(f"{origin((unknown[0],))}: {_unknown_key((unknown[0],))}")
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")  # a misspelling comes first
+        raise LoadError(f"{origin(fault['loc'])}: {_explain(fault)}") from error
 
 
 def _unknown_key(place: Place) -> str:
@@ -82,7 +95,7 @@ def _explain(fault: ErrorDetails) -> str:
     if fault["type"] == "extra_forbidden":
         return _unknown_key(fault["loc"])
     reason = _SHAPES.get(fault["type"]) or fault["msg"].removeprefix("Value error, ")
-    is_shown = isinstance(fault["input"], str) and not str(fault["loc"][0]).endswith("_key")
+    is_shown = isinstance(fault["input"], str) and not str(fault["loc"][0]).endswith(("_key", "_token"))
     return f"{reason}, not '{fault['input'][:80]}'." if is_shown and fault["type"] not in _SHAPES else f"{reason}."
 
 

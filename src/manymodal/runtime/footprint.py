@@ -7,6 +7,7 @@ import torch
 from manymodal.core.errors import InsufficientMemory
 from manymodal.engines.batched.sequence import blocks_for
 from manymodal.families.base import Family
+from manymodal.kernels.bnb import BYTES_PER_WEIGHT
 from manymodal.kernels.interface import BLOCK_TOKENS
 from manymodal.nn.weights import Weights
 from manymodal.runtime import hardware
@@ -20,7 +21,7 @@ _SHORTEST_CONTEXT = 1024
 class Footprint:
     weights: int
     cache: int
-    device: str
+    device: str  # "cuda" stands for all the GPUs
     budget: int  # for all the models on that device
 
     @property
@@ -28,39 +29,60 @@ class Footprint:
         return self.weights + self.cache
 
 
-def _weight_bytes(family: Family, dtype: torch.dtype) -> int:
+def weight_bytes(family: Family, dtype: torch.dtype, quantization: str | None) -> tuple[int, list[int]]:
+    """Of all but the decoder's layers, and of each layer."""
     checkpoint = family.checkpoint
-    if checkpoint.has_safetensors:
-        return Weights(checkpoint).size_as(dtype)
-    stored = getattr(family.config, "dtype", None) or torch.float32
-    return (
-        sum(p.stat().st_size for p in checkpoint.folder.glob("pytorch_model*.bin")) * dtype.itemsize // stored.itemsize
-    )
+    if not checkpoint.has_safetensors:
+        stored = getattr(family.config, "dtype", None) or torch.float32
+        size = sum(path.stat().st_size for path in checkpoint.folder.glob("pytorch_model*.bin"))
+        return size * dtype.itemsize // stored.itemsize, []
+    rest, layers = Weights(checkpoint).sizes_as(dtype)
+    per_weight = {**BYTES_PER_WEIGHT, "fp8": 1}.get(quantization or "", dtype.itemsize)
+    is_stored_so = "quantization_config" in checkpoint.config
+    return rest, layers if is_stored_so else [int(size * per_weight / dtype.itemsize) for size in layers]
 
 
 def measure(
-    family: Family, entry: ModelEntry, settings: Settings, device: torch.device, dtype: torch.dtype, *, batched: bool
+    family: Family, entry: ModelEntry, settings: Settings, device: torch.device, dtype: torch.dtype, engine: str
 ) -> Footprint:
     """Raises if the model would not fit even alone."""
-    budget = settings.memory_budget or hardware.default_budget(device)
-    weights = _weight_bytes(family, dtype)
+    rooms = hardware.default_budgets(device, settings.gpu_memory_utilization)
+    budget = settings.memory_budget or sum(rooms)
+    rest, layers = weight_bytes(family, dtype, entry.quantization)
+    weights = rest + sum(layers)
     block = family.cached_values_per_token() * dtype.itemsize * BLOCK_TOKENS
     one_context = blocks_for(family.context_length) * block
-    if not batched:
+    if engine == "reference":
         least = cache = one_context
     elif entry.kv_cache_memory_bytes:
         least = cache = entry.kv_cache_memory_bytes
     else:
-        least = one_context if entry.max_model_len else min(one_context, blocks_for(_SHORTEST_CONTEXT) * block)
-        # A lone model's cache may take half of the budget. Several leave more of it to each other's weights.
-        together = min(len(settings.models), settings.max_loaded_models or len(settings.models))
-        share = budget // (4 * together if together > 1 else 2)
-        cache = min(max(share, one_context), entry.max_num_seqs * one_context, budget - weights)
+        can_shrink = engine == "batched" and not entry.max_model_len
+        least = min(one_context, blocks_for(_SHORTEST_CONTEXT) * block) if can_shrink else one_context
+        reach = budget
+        if device.type == "cuda":  # a larger cache is no reason to use more GPUs
+            fewest = max(entry.tensor_parallel_size, _devices_for(weights + least, rooms))
+            reach = min(budget, sum(sorted(rooms)[-fewest:]))
+        wanted = max(_cache_share(budget, settings, device), one_context)
+        cache = max(min(wanted, entry.max_num_seqs * one_context, reach - weights), least)
     if weights + least > budget:
-        source = "--memory-budget" if settings.memory_budget else f"the memory that was free on {device} at start-up"
+        source = "--gpu-memory-utilization" if device.type == "cuda" else "the memory that was free at start-up"
         raise InsufficientMemory(
             f"{entry.served_name} needs {show_size(weights + least)}: {show_size(weights)} of weights and "
-            f"{show_size(least)} of KV cache. The budget is {show_size(budget)}, set by {source}. "
-            "Raise the budget, or choose a smaller model, dtype or max_model_len."
+            f"{show_size(least)} of KV cache. The budget is {show_size(budget)}, set by "
+            f"{'--memory-budget' if settings.memory_budget else source}. "
+            "Raise the budget, or choose a smaller model, dtype or max_model_len, or a quantization."
         )
     return Footprint(weights, cache, str(device), budget)
+
+
+def _devices_for(size: int, rooms: list[int]) -> int:
+    return next((count for count in range(1, len(rooms)) if sum(sorted(rooms)[-count:]) >= size), len(rooms))
+
+
+def _cache_share(budget: int, settings: Settings, device: torch.device) -> int:
+    """Several models leave most of the budget to each other's weights. On a CPU even one leaves half to the system."""
+    together = min(len(settings.models), settings.max_loaded_models or len(settings.models))
+    if together > 1:
+        return budget // (4 * together)
+    return budget // 2 if device.type == "cpu" else budget

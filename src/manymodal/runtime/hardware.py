@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import gc
+import logging
 import math
 import os
 from functools import cache
@@ -14,26 +15,39 @@ import torch
 
 from manymodal.core.errors import LoadError
 
+log = logging.getLogger(__name__)
+
+_VLLM_WORKSPACE = 3 << 30
 _CGROUP = Path("/sys/fs/cgroup")
 _USABLE_SHARE = 0.9  # the rest is for activations, media and the server itself
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """Plain "cuda" stands for whichever GPUs have room."""
+    if name in ("auto", "cuda") and torch.cuda.is_available():
+        return torch.device("cuda")
     try:
-        return torch.empty(1, device=name).zero_().cpu().to(name).device
+        return torch.empty(1, device=(name := name.replace("auto", "cpu"))).zero_().cpu().to(name).device
     except Exception as error:
         raise LoadError(f"--device {name} cannot be used: {str(error).splitlines()[0][:200]}") from error
 
 
+def _gpus(device: torch.device) -> range:
+    return range(torch.cuda.device_count()) if device.index is None else range(device.index, device.index + 1)
+
+
 def choose_dtype(name: str, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
     if name != "auto":
-        return getattr(torch, name)
-    # CPUs are slow at float16, and bfloat16 would lose some of its precision.
-    if stored == torch.bfloat16 or (stored == torch.float16 and device.type != "cpu"):
-        return stored
-    return torch.float32
+        dtype = getattr(torch, name)
+    elif stored == torch.bfloat16 or (stored == torch.float16 and device.type != "cpu"):
+        dtype = stored
+    else:  # CPUs are slow at float16, and bfloat16 would lose some of its precision
+        dtype = torch.float32
+    is_old = device.type == "cuda" and any(torch.cuda.get_device_capability(gpu) < (8, 0) for gpu in _gpus(device))
+    if dtype == torch.bfloat16 and is_old:
+        log.warning("bfloat16 needs compute capability 8, so float16 is used.")
+        return torch.float16
+    return dtype
 
 
 def _container_limit(name: str) -> list[int]:
@@ -52,16 +66,32 @@ def fit_threads_to_quota() -> None:
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        return sum(gpu_room(device, 1).values())
     limits = _container_limit("memory.max") + _container_limit("memory/memory.limit_in_bytes")
     used = psutil.Process().memory_info().rss
     return max(0, min([psutil.virtual_memory().available, *(limit - used for limit in limits)]))
 
 
+def gpu_room(device: torch.device, utilization: float) -> dict[int, int]:
+    """The bytes that can be taken on each GPU before more than this share of it is in use."""
+    memory = {gpu: torch.cuda.mem_get_info(gpu) for gpu in _gpus(device)}
+    return {gpu: max(0, int(free - total * (1 - utilization))) for gpu, (free, total) in memory.items()}
+
+
+def share_of_gpus(size: int, count: int) -> float:
+    """The share of each of vLLM's GPUs that holds a model of this size, and its activations."""
+    return (size / count + _VLLM_WORKSPACE) / torch.cuda.mem_get_info(0)[1]
+
+
 @cache
-def default_budget(device: torch.device) -> int:
-    """Measured once, before any model is on the device."""
-    return int(free_memory(device) * _USABLE_SHARE)
+def default_budgets(device: torch.device, gpu_utilization: float) -> list[int]:
+    """For each GPU, or for the CPU. Measured once, before any model is there."""
+    if device.type == "cuda":
+        return [
+            min(room, int(torch.cuda.mem_get_info(gpu)[1] * gpu_utilization))
+            for gpu, room in gpu_room(device, max(gpu_utilization, _USABLE_SHARE)).items()
+        ]
+    return [int(free_memory(device) * _USABLE_SHARE)]
 
 
 def is_out_of_memory(error: BaseException) -> bool:

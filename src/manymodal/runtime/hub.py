@@ -1,9 +1,10 @@
 """Finds a checkpoint on disk, or downloads just the files that serving it needs."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
@@ -20,36 +21,79 @@ _DESCRIPTION_FILES = [
     "*.tiktoken",
     "chat_template.*",
 ]
+_SUBFOLDERS = "*/*"  # they hold exports and training runs
 
 
-def _download(model: str, patterns: list[str]) -> Checkpoint:
-    try:
-        # Subfolders hold exports and training runs.
-        return Checkpoint(Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*")))
-    except HFValidationError:
-        reason = "There is no such folder, and it is not a Hugging Face model id"
-    except GatedRepoError:
-        reason = f"It is gated. Accept its terms at huggingface.co/{model} and set HF_TOKEN"
-    except RepositoryNotFoundError:
-        reason = "There is no such folder or Hugging Face model. Check the spelling, or set HF_TOKEN if it is private"
-    except Exception as error:
-        reason = f"It is not a folder, and downloading it failed: {' '.join(str(error).split()).rstrip('.')}"
-    raise LoadError(f"{reason}.")
+@dataclass(frozen=True)
+class Origin:
+    model: str
+    hub: str = "huggingface"
+    revision: str | None = None
+    token: str | None = field(default=None, repr=False)
+    offline: bool = False
 
+    @property
+    def folder(self) -> Path | None:
+        folder = Path(self.model).expanduser()
+        return folder if folder.is_dir() else None
 
-def locate(model: str, *, config_only: bool = False) -> Checkpoint:
-    """The checkpoint with its config and tokenizer, so that it can be refused before its weights are fetched."""
-    folder = Path(model).expanduser()
-    return (
-        Checkpoint(folder)
-        if folder.is_dir()
-        else _download(model, ["*config.json"] if config_only else _DESCRIPTION_FILES)
-    )
+    def locate(self, *, config_only: bool = False) -> Checkpoint:
+        """The checkpoint with its config and tokenizer, so that it can be refused before its weights are fetched."""
+        if self.folder and self.revision:
+            raise LoadError("It is a folder, so it has no revisions. Leave --revision out.")
+        return Checkpoint(self.folder or self._download(["*config.json"] if config_only else _DESCRIPTION_FILES))
 
+    def fetch_weights(self, checkpoint: Checkpoint) -> None:
+        for single in ("model.safetensors", "pytorch_model.bin"):
+            if self.folder or all((checkpoint.folder / name).is_file() for name in checkpoint.weight_files(single)):
+                return
+            if self._download(checkpoint.weight_files(single)) != checkpoint.folder:
+                raise LoadError("It has changed on the hub since its config was read. Restart, or set --revision.")
+            if checkpoint.has_safetensors:
+                return
 
-def fetch_weights(model: str, checkpoint: Checkpoint) -> None:
-    if Path(model).expanduser().is_dir():
-        return
-    _download(model, checkpoint.weight_files())
-    if not checkpoint.has_safetensors:
-        _download(model, checkpoint.weight_files("pytorch_model.bin"))
+    def _download(self, patterns: list[str]) -> Path:
+        fetch = self._from_modelscope if self.hub == "modelscope" else self._from_hugging_face
+        try:
+            return Path(fetch(patterns))
+        except LoadError:
+            raise
+        except Exception as error:
+            raise LoadError(f"{self._explain(error)}.") from error
+
+    def _from_hugging_face(self, patterns: list[str]) -> str:
+        return snapshot_download(
+            self.model,
+            revision=self.revision,
+            token=self.token,
+            local_files_only=self.offline,
+            allow_patterns=patterns,
+            ignore_patterns=_SUBFOLDERS,
+        )
+
+    def _from_modelscope(self, patterns: list[str]) -> str:
+        try:
+            import modelscope
+        except ImportError:
+            advice = "Install manymodal with its extra, as in: pip install '.[modelscope]'"
+            raise LoadError(f"ModelScope's client is not installed. {advice}") from None
+        return modelscope.snapshot_download(
+            self.model,
+            revision=self.revision,
+            local_files_only=self.offline,
+            allow_patterns=patterns,
+            ignore_patterns=_SUBFOLDERS,
+        )
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, HFValidationError):
+            return "There is no such folder, and it is not a Hugging Face model id"
+        if self.offline or (self.hub == "huggingface" and constants.HF_HUB_OFFLINE):
+            return "It is not a folder, nor all in the cache, and offline mode is on. Serve it once with a network"
+        if isinstance(error, GatedRepoError):
+            return f"It is gated. Accept its terms at huggingface.co/{self.model} and set HF_TOKEN"
+        if isinstance(error, RevisionNotFoundError):
+            return f"It has no branch, tag or commit named '{self.revision}'"
+        if isinstance(error, RepositoryNotFoundError):
+            return "There is no such folder or Hugging Face model. Check the spelling, or set HF_TOKEN if it is private"
+        return f"It is not a folder, and downloading it failed: {' '.join(str(error).split()).rstrip('.')}"

@@ -55,9 +55,9 @@ class ServedModel:
     family: Family
     engine: Engine
 
-    async def stream(self, choices: Sequence[Choice]) -> AsyncGenerator[tuple[int, Event], None]:
+    async def stream(self, choices: Sequence[Choice], at_once: int = 0) -> AsyncGenerator[tuple[int, Event], None]:
         """Each choice's events, with its index. Closing the generator cancels them all."""
         streams = [self.family.build_streaming_iter(self.engine, prompt, sampling) for prompt, sampling in choices]
-        async with aclosing(merge_choices(streams, self.engine.choices_at_once)) as events:
+        async with aclosing(merge_choices(streams, at_once or self.engine.choices_at_once)) as events:
             async for event in events:
                 yield event

@@ -9,7 +9,9 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from manymodal.runtime.units import Seconds, Size
 
-EngineName = Literal["auto", "batched", "reference"]
+EngineName = Literal["auto", "batched", "reference", "vllm"]
+Quantization = Literal["bnb-4bit", "bnb-8bit", "awq", "gptq", "fp8"]
+HubName = Literal["huggingface", "modelscope"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 LogFormat = Literal["text", "json"]
 
@@ -46,13 +48,24 @@ class ModelSettings(BaseModel):
     engine: EngineName = "auto"
     device: str = "auto"
     dtype: Annotated[DtypeName, BeforeValidator(lambda x: _DTYPES.get(x, x) if isinstance(x, str) else x)] = "auto"
+    quantization: Annotated[Quantization | None, BeforeValidator(lambda x: None if x == "none" else x)] = None
     kernels: str = "auto"
+    tensor_parallel_size: PositiveInt = 1
+    enforce_eager: bool = False
+    hub: HubName = "huggingface"
+    revision: str | None = None
     max_model_len: PositiveInt | None = None
     max_num_seqs: PositiveInt = 64
     max_num_queued_reqs: PositiveInt = 1024
     kv_cache_memory_bytes: Size | None = None
     stall_timeout: Seconds = 600
     idle_timeout: Seconds | None = None
+
+    # These count only on a cluster.
+    replicas: int = Field(1, ge=0)
+    max_replicas: PositiveInt | None = None
+    gpus: float | None = Field(None, ge=0)
+    cpus: float | None = Field(None, gt=0)
 
 
 class ModelEntry(ModelSettings):
@@ -70,6 +83,14 @@ class ModelEntry(ModelSettings):
     def served_name(self) -> str:
         return self.name or self.model
 
+    @property
+    def fewest_replicas(self) -> int:
+        return max(self.replicas, self.pinned)
+
+    @property
+    def most_replicas(self) -> int:
+        return max(self.replicas, self.max_replicas or 1)
+
 
 def parse_entry(text: str) -> dict[str, Any]:
     """[NAME=]MODEL. A folder's own name may hold an equals sign."""
@@ -84,6 +105,9 @@ class Settings(BaseSettings, ModelSettings):
     model_options: dict[str, Any] = {}
     memory_budget: Size | None = None
     max_loaded_models: PositiveInt | None = None
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    hf_token: str | None = Field(None, repr=False)
+    offline: bool = False
 
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)

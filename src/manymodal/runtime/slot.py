@@ -39,6 +39,7 @@ class Slot:
         self.last_started = self.last_finished = 0.0
         self.leave_for: str | None = None  # why it is to be unloaded once its users have finished
         self.recovering = False
+        self.replicas: int | None = None  # on a cluster
         self.last_error: str | None = None
         self.loads: Counter[str] = Counter()
         self.unloads: Counter[str] = Counter()

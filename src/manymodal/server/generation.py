@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 
 from fastapi.responses import Response
 from sse_starlette import EventSourceResponse
@@ -13,7 +13,7 @@ from manymodal.core.errors import DeadlineExceeded
 from manymodal.core.request import Request
 from manymodal.dialects.reply import Reply
 from manymodal.runtime.catalog import Catalog
-from manymodal.runtime.served import Choice, prepare
+from manymodal.runtime.progress import Accepted, Produced, Started
 from manymodal.runtime.slot import Slot
 from manymodal.server.errors import error_response, noted_error
 from manymodal.server.outbox import Outbox, encode, written
@@ -86,30 +86,23 @@ class GenerationResponse(Response):
             raise DeadlineExceeded(f"The request did not finish within {seconds:g} s (--request-timeout).") from None
 
     async def _generate(self, scope: Scope) -> None:
-        family = await self._slot.family()
-        context_length, choices = family.context_length, await prepare(family, self._requests)
-        self._note_dropped_turns(choices)
-        opener = asyncio.get_running_loop().call_later(_QUIET_LOAD_SECONDS, self._open_stream)
-        try:
-            async with self._catalog.lease(self._slot) as model:
-                if model.family is not family or family.context_length != context_length:  # its cache is small
-                    self._note_dropped_turns(choices := await prepare(model.family, self._requests))
-                self._open_stream()
-                record = record_of(scope)
-                async with aclosing(model.stream(choices)) as events:
-                    async for index, event in events:
+        record = record_of(scope)
+        async with AsyncExitStack() as scopes:
+            async for step in await scopes.enter_async_context(aclosing(self._catalog.run(self._slot, self._requests))):
+                match step:
+                    case Accepted(dropped):
+                        self._reply_headers |= {"x-manymodal-dropped-turns": str(dropped)} if dropped else {}
+                        opener = asyncio.get_running_loop().call_later(_QUIET_LOAD_SECONDS, self._open_stream)
+                        scopes.callback(opener.cancel)
+                    case Started():
+                        self._open_stream()
+                    case Produced(index, event):
                         record.note(index, event)
                         if not self._outbox:
                             self._reply.collect(index, event)
                         elif frames := self._reply.frames(index, event):
                             self._outbox.put(frames)
                             await self._outbox.wait_for_room()
-        finally:
-            opener.cancel()
-
-    def _note_dropped_turns(self, choices: Sequence[Choice]) -> None:
-        if dropped := choices[0][0].dropped_turns:
-            self._reply_headers["x-manymodal-dropped-turns"] = str(dropped)
 
     def _open_stream(self) -> None:
         if self._outbox and not self._response.done():

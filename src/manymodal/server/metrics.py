@@ -28,7 +28,7 @@ _GAUGES = {
 
 def _gauges(slot: Slot) -> tuple[float, ...]:
     load = slot.model.engine.load() if slot.model else EngineLoad()
-    memory = 0 if slot.state == "unloaded" else slot.footprint.total
+    memory = slot.footprint.total if slot.plan and slot.state != "unloaded" else 0
     return (slot.state == "loaded", memory, slot.requests_in_flight, len(slot.waiters), *load)
 
 

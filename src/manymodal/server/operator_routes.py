@@ -13,7 +13,7 @@ router = APIRouter()
 
 
 def _status(slot: Slot) -> Json:
-    resident, engine = slot.state != "unloaded", slot.model.engine if slot.model else None
+    resident, engine = slot.plan and slot.state != "unloaded", slot.model.engine if slot.model else None
     return {
         "id": slot.name,
         "aliases": slot.entry.aliases,
@@ -24,7 +24,7 @@ def _status(slot: Slot) -> Json:
         "kv_cache_bytes": slot.footprint.cache if resident else 0,
         "requests_in_flight": slot.requests_in_flight,
         "error": slot.fault() or slot.last_error,
-    }
+    } | ({} if slot.replicas is None else {"replicas": slot.replicas})
 
 
 @router.get("/health")
@@ -39,8 +39,8 @@ async def health(request: Request) -> Json:
 async def ready(request: Request) -> Json:
     await health(request)
     for slot in catalog_of(request):
-        if slot.entry.pinned and slot.state != "loaded":
-            raise EngineUnavailable(f"{slot.name} is pinned, but not loaded. {slot.last_error or ''}".strip())
+        if catalog_of(request).must_be_loaded(slot) and slot.state != "loaded":
+            raise EngineUnavailable(f"{slot.name} should be loaded, but is not. {slot.last_error or ''}".strip())
         if slot.requests_in_flight >= slot.entry.max_num_queued_reqs:
             raise EngineUnavailable(f"{slot.name}'s queue is full.")
     return {"status": "ready"}
@@ -59,8 +59,8 @@ async def model_states(request: Request) -> Json:
 @router.post("/admin/models/{name:path}/load")
 async def load_model(request: Request, name: str) -> Json:
     slot = find_slot(request, name)
-    async with catalog_of(request).lease(slot):
-        return _status(slot)
+    await catalog_of(request).load(slot)
+    return _status(slot)
 
 
 @router.post("/admin/models/{name:path}/unload")

@@ -54,7 +54,7 @@ async def text_events(
             if output.token_id is not None:
                 scores = [_logprob(tokenizer, output.token_id, output.score, offset)] if output.score else []
                 offset += len(piece)
-                yield Text(stops.feed(piece, final=output.finish_reason is not None), scores, usage)
+                yield Text(stops.feed(piece, final=output.finish_reason is not None), scores, usage, output.token_id)
             if stops.found or output.finish_reason:
                 break
     # "stop" promises an answer that fits its format.

@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from manymodal.core.checkpoint import Checkpoint
-from manymodal.core.prompt import MediaSpan, Position, Prompt
+from manymodal.core.prompt import MediaInput, MediaSpan, Position, Prompt
 from manymodal.core.request import Chat, ImagePart, Request, VideoPart
 from manymodal.core.sampling import Sampling
 from manymodal.families.base import Family, FamilyOptions, ModelOptions
@@ -127,13 +127,21 @@ class Qwen2VlFamily(Family):
         return BatchedModel(decoder, lambda frames: encoder(self._normalised(frames)))
 
     def reference_media_inputs(self, prompt: Prompt) -> Mapping[str, Any]:
-        vision, ids = self.config.vision_config, torch.tensor([prompt.token_ids])
+        ids, parts = torch.tensor([prompt.token_ids]), self.vllm_media(prompt)
         # Without the token types, generate uses plain positions and says nothing.
         inputs = {"mm_token_type_ids": (ids == self.config.image_token_id) + 2 * (ids == self.config.video_token_id)}
-        for kind, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
-            slot = getattr(self.config, f"{kind}_token_id")
-            if parts := [spans for spans in _by_part(prompt) if prompt.token_ids[spans[0].start] == slot]:
-                inputs[name] = torch.cat([patches_of(self._normalised(s.payload), vision) for p in parts for s in p])
-                merge = torch.tensor([1, vision.spatial_merge_size, vision.spatial_merge_size])
-                inputs[f"{kind}_grid_thw"] = torch.tensor([self._grid(spans) for spans in parts]) * merge
+        for name in {name for part in parts for name in part.tensors}:
+            inputs[name] = torch.vstack([part.tensors[name] for part in parts if name in part.tensors])
         return inputs
+
+    def vllm_media(self, prompt: Prompt) -> list[MediaInput]:
+        vision, parts = self.config.vision_config, []
+        merge = torch.tensor([1, vision.spatial_merge_size, vision.spatial_merge_size])
+        for spans in _by_part(prompt):
+            is_image = prompt.token_ids[spans[0].start] == self.config.image_token_id
+            kind, name = ("image", "pixel_values") if is_image else ("video", "pixel_values_videos")
+            pixels = torch.cat([patches_of(self._normalised(span.payload), vision) for span in spans])
+            tensors = {name: pixels, f"{kind}_grid_thw": torch.tensor(self._grid(spans)) * merge}
+            whole = replace(spans[-1], start=spans[0].start, length=spans[-1].end - spans[0].start)
+            parts.append(MediaInput(kind, whole, tensors, (name,)))
+        return parts

@@ -2,8 +2,9 @@
 
 import re
 import threading
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 from functools import partial
+from typing import Any
 
 from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits
@@ -13,7 +14,7 @@ from manymodal.core.request import Chat, OutputFormat, Request, tool_name
 from manymodal.core.sampling import Reading
 from manymodal.text.calls.syntax import CallSyntax
 from manymodal.text.constraints import grammar, trial
-from manymodal.text.constraints.guide import Rules
+from manymodal.text.constraints.guide import Grammar, Rules
 from manymodal.text.constraints.vocabulary import Vocabulary
 from manymodal.text.tokenizer import Tokenizer
 
@@ -28,7 +29,7 @@ class ConstraintCompiler:
     def __init__(self, tokenizer: Tokenizer, size: int, hidden_ids: Set[int]) -> None:
         self._make_vocabulary = partial(Vocabulary, tokenizer, size, hidden_ids)
         self._vocabulary: Vocabulary | None = None
-        self._recent: LRUCache[str, LLMatcher] = LRUCache(_GRAMMARS_KEPT)
+        self._recent: LRUCache[str, Grammar] = LRUCache(_GRAMMARS_KEPT)
         self._lock = threading.Lock()
 
     def prepare(self) -> Vocabulary:
@@ -38,19 +39,25 @@ class ConstraintCompiler:
 
     def compile(self, request: Request, reading: Reading, syntax: CallSyntax, budget: int | None) -> Rules | None:
         chat, answer = request.input, request.options.output_format
-        matcher, ends_after_calls = None, False
+        compiled, ends_after_calls = None, False
         if isinstance(chat, Chat) and reading.calls_enforced:
-            matcher = self._for_calls(chat, reading, syntax, answer)
+            compiled = self._for_calls(chat, reading, syntax, answer)
             ends_after_calls = chat.tool_choice.mode == "required" or bool(answer and answer.kind == "json")
         elif answer:
-            matcher = self._matcher(partial(grammar.format_grammar, answer), answer.param, answer.param)
+            compiled = self._checked(partial(grammar.format_grammar, answer), answer.param, answer.param)
         elif isinstance(chat, Chat) and chat.involves_tools and chat.tool_choice.mode == "none":
-            matcher = self._matcher(partial(grammar.no_calls_grammar, syntax), "tool_choice", "tool_choice")
-        if matcher is None and (budget is None or reading.thought == "none"):
+            compiled = self._checked(partial(grammar.no_calls_grammar, syntax), "tool_choice", "tool_choice")
+        if compiled is None and (budget is None or reading.thought == "none"):
             return None
-        return Rules(self.prepare(), reading, matcher, budget, ends_after_calls)
+        return Rules(self.prepare(), reading, compiled, budget, ends_after_calls)
 
-    def _for_calls(self, chat: Chat, reading: Reading, syntax: CallSyntax, answer: OutputFormat | None) -> LLMatcher:
+    def from_json(self, described: Mapping[str, Any]) -> Rules:
+        """Rules that another process has compiled and found sound."""
+        source, reading = described["grammar"], Reading(**described["reading"])
+        compiled = (self._recent.get(source) or self._compiled(source)) if source else None
+        return Rules(self.prepare(), reading, compiled, described["reasoning_budget"], described["ends_after_calls"])
+
+    def _for_calls(self, chat: Chat, reading: Reading, syntax: CallSyntax, answer: OutputFormat | None) -> Grammar:
         forced, param = chat.tool_choice.mode == "required", chat.tools_param
         writers: dict[str, Callable[[], str]] = {}
         for tool in chat.tools:
@@ -68,31 +75,36 @@ class ConstraintCompiler:
             return grammar.calls_grammar(syntax, arguments, parallel=parallel, otherwise=answer or "text")
 
         try:
-            return self._matcher(write, "The tools", param)
+            return self._checked(write, "The tools", param)
         except InvalidRequest:  # find the part at fault
             if answer:
-                self._matcher(partial(grammar.format_grammar, answer), answer.param, answer.param)
+                self._checked(partial(grammar.format_grammar, answer), answer.param, answer.param)
             for name, writer in writers.items():
-                self._matcher(writer, f"The parameters of the tool '{name[:100]}'", param)
+                self._checked(writer, f"The parameters of the tool '{name[:100]}'", param)
             raise
 
-    def _matcher(self, write: Callable[[], str], subject: str, param: str) -> LLMatcher:
-        vocabulary = self.prepare()
+    def _checked(self, write: Callable[[], str], subject: str, param: str) -> Grammar:
         try:
             source = write()
         except (ValueError, RecursionError) as error:
             raise InvalidRequest(f"{subject} cannot be enforced: {str(error)[:400]}", param) from None
         with self._lock:
-            if (matcher := self._recent.get(source)) is not None:
-                return matcher
+            if known := self._recent.get(source):
+                return known
         if not trial.survives(source):
             raise InvalidRequest(f"{subject} cannot be enforced: it is too large or too deeply nested.", param)
-        matcher = LLMatcher(vocabulary.compiled, source, log_level=0, limits=_LIMITS)  # releases the GIL
-        matcher.compute_bitmask()  # the dearest mask, and the first to show a grammar that leads nowhere
-        if matcher.is_error():
-            reason = " ".join(_QUOTED_SOURCE.sub("", matcher.get_error()).split())
+        compiled = self._compiled(source)
+        if compiled.matcher.is_error():
+            reason = " ".join(_QUOTED_SOURCE.sub("", compiled.matcher.get_error()).split())
             reason = reason.replace("NoExtensionBias", "no text satisfies it")
             raise InvalidRequest(f"{subject} cannot be enforced: {reason[:400]}", param)
-        with self._lock:
-            self._recent[source] = matcher
-        return matcher
+        return compiled
+
+    def _compiled(self, source: str) -> Grammar:
+        matcher = LLMatcher(self.prepare().compiled, source, log_level=0, limits=_LIMITS)  # releases the GIL
+        matcher.compute_bitmask()  # the dearest mask, and the first to show a grammar that leads nowhere
+        compiled = Grammar(source, matcher)
+        if not matcher.is_error():
+            with self._lock:
+                self._recent[source] = compiled
+        return compiled

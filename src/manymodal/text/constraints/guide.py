@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Set
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher
@@ -15,24 +16,38 @@ from manymodal.text.tokenizer import utf8_stream
 
 
 @dataclass(frozen=True)
+class Grammar:
+    source: str
+    matcher: LLMatcher  # never advanced: each choice takes a copy
+
+
+@dataclass(frozen=True)
 class Rules:
     """A compiled constraint. The grammar covers the answer, and the budget the thought before it."""
 
     vocabulary: Vocabulary
     reading: Reading
-    matcher: LLMatcher | None = None  # never advanced: each choice takes a copy
+    grammar: Grammar | None = None
     reasoning_budget: int | None = None
     ends_after_calls: bool = False
 
     def start(self, stop_token_ids: Set[int]) -> "RulesGuide":
         return RulesGuide(self, stop_token_ids)
 
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "reading": asdict(self.reading) | {"tools": ()},
+            "grammar": self.grammar and self.grammar.source,
+            "reasoning_budget": self.reasoning_budget,
+            "ends_after_calls": self.ends_after_calls,
+        }
+
 
 class RulesGuide:
     def __init__(self, rules: Rules, stop_token_ids: Set[int]) -> None:
         self._rules = rules
         self._vocabulary = vocabulary = rules.vocabulary
-        self._matcher = rules.matcher.deep_copy() if rules.matcher else None
+        self._matcher = rules.grammar.matcher.deep_copy() if rules.grammar else None
         self._ends = [token_id for token_id in stop_token_ids if not vocabulary.tokens[token_id]]
         self._stops = list(stop_token_ids)
         self._thought = Thought(rules.reading)
@@ -87,8 +102,8 @@ class RulesGuide:
         was_inside = self._thought.state == "inside"
         _, answer = self._thought.feed(self._utf8.decode(self._vocabulary.tokens[token_id]))
         if self._thought.state == "inside":
-            if was_answering and self._rules.matcher:  # the grammar starts afresh after the thought
-                self._matcher = self._rules.matcher.deep_copy()
+            if was_answering and self._rules.grammar:  # the grammar starts afresh after the thought
+                self._matcher = self._rules.grammar.matcher.deep_copy()
             self._enforce_budget()
         elif self._matcher and was_answering:
             self._matcher.consume_token(token_id)

@@ -27,11 +27,22 @@ class _DroppingHandler(QueueHandler):
             super().enqueue(record)
 
 
-def start_logging(log_format: LogFormat) -> None:
+def _handler(log_format: LogFormat) -> logging.Handler:
     handler = logging.StreamHandler()
     text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
     handler.setFormatter(_JsonFormatter() if log_format == "json" else text)
-    logging.basicConfig(handlers=[handler])
+    return handler
+
+
+def log_beside_others(log_format: LogFormat) -> None:
+    """In a process whose root logger is somebody else's."""
+    ours = logging.getLogger("manymodal")
+    ours.handlers, ours.propagate = [_handler(log_format)], False
+    ours.setLevel(logging.INFO)
+
+
+def start_logging(log_format: LogFormat) -> None:
+    logging.basicConfig(handlers=[_handler(log_format)])
     logging.captureWarnings(True)
     logging.getLogger("manymodal").setLevel(logging.INFO)  # at this level httpx would log media URLs
 

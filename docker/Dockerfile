@@ -1,0 +1,52 @@
+# From the repository's root:
+#   docker build -f docker/Dockerfile --target cpu -t manymodal:cpu .
+#   docker build -f docker/Dockerfile --target cuda --build-arg EXTRAS=vllm -t manymodal:cuda .
+
+FROM python:3.11-slim-bookworm AS builder
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+WORKDIR /source
+COPY pyproject.toml constraints.txt README.md docker/install.sh ./
+COPY src src
+
+FROM builder AS build-cpu
+ARG EXTRAS=""
+RUN TORCH_INDEX=https://download.pytorch.org/whl/cpu sh install.sh /opt/manymodal "$EXTRAS"
+
+# PyPI's torch brings its own CUDA libraries, and the host's container toolkit brings the driver.
+FROM builder AS build-cuda
+ARG EXTRAS=""
+RUN sh install.sh /opt/manymodal "$EXTRAS"
+
+FROM python:3.11-slim-bookworm AS runtime
+# KubeRay's probes use wget.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 wget && rm -rf /var/lib/apt/lists/* \
+    && useradd --create-home --uid 1000 manymodal && install -d -o manymodal /cache
+# A login shell, which KubeRay uses, resets PATH.
+RUN ln -s /opt/manymodal/bin/manymodal /opt/manymodal/bin/ray /usr/local/bin/
+ENV PATH=/opt/manymodal/bin:$PATH \
+    XDG_CACHE_HOME=/cache \
+    HF_HOME=/cache/huggingface \
+    MODELSCOPE_CACHE=/cache/modelscope \
+    MANYMODAL_HOST=0.0.0.0 \
+    MANYMODAL_PORT=8000
+COPY docker/healthcheck.py /opt/healthcheck.py
+VOLUME /cache
+EXPOSE 8000
+# The port opens once the start-up models have been downloaded and loaded.
+HEALTHCHECK --interval=30s --timeout=10s --start-period=30m CMD ["python", "/opt/healthcheck.py"]
+ENTRYPOINT ["manymodal"]
+CMD ["serve", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+
+FROM runtime AS cpu
+COPY --from=build-cpu /opt/manymodal /opt/manymodal
+USER 1000
+
+FROM runtime AS cuda
+# Triton compiles a small launcher at run time.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY --from=build-cuda /opt/manymodal /opt/manymodal
+USER 1000

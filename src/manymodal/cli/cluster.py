@@ -1,0 +1,67 @@
+"""Starts the Ray Serve application, and takes it down again at a signal."""
+
+import contextlib
+import logging
+import signal
+import threading
+from importlib.util import find_spec
+from pathlib import Path
+
+from manymodal.cli.daemon import bind, url_of
+from manymodal.cluster.local_ray import keep_ray_local, quiet_home
+from manymodal.core.errors import LoadError
+from manymodal.runtime.settings import Settings
+
+_APPLICATION = "manymodal"
+
+
+def run_cluster(settings: Settings, address: str | None) -> None:
+    if find_spec("ray") is None:
+        raise LoadError("Ray is not installed. Install manymodal with its extra, as in: pip install '.[ray]'")
+    port = settings.port
+    if address is None or port == 0:
+        with bind(settings.host, port) as probe:
+            port = probe.getsockname()[1]
+    for entry in settings.models:  # replicas do not run in this folder
+        if Path(entry.model).is_dir():
+            entry.name, entry.model = entry.served_name, str(Path(entry.model).resolve())
+    with contextlib.ExitStack() as cleanup:
+        _connect(address, cleanup)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with contextlib.suppress(KeyboardInterrupt):
+            _serve(settings, port, cleanup)
+            print(f"\nmanymodal is serving at {url_of(settings.host, port)}\n", flush=True)
+            threading.Event().wait()
+
+
+def _connect(address: str | None, cleanup: contextlib.ExitStack) -> None:
+    if address is None:
+        keep_ray_local()
+    import ray
+
+    try:
+        if address:
+            ray.init(address, logging_level=logging.WARNING)
+        else:
+            real_home = cleanup.enter_context(quiet_home())
+            options = {"include_dashboard": False, "runtime_env": {"env_vars": real_home}}
+            ray.init("local", logging_level=logging.WARNING, object_store_memory=1 << 30, **options)  # type: ignore[arg-type]
+    except (ConnectionError, ValueError) as error:
+        raise LoadError(f"Ray cannot be reached at {address or 'this machine'}: {error}") from error
+    cleanup.callback(ray.shutdown)
+
+
+def _serve(settings: Settings, port: int, cleanup: contextlib.ExitStack) -> None:
+    from ray import serve
+
+    from manymodal.cluster.application import application
+
+    built = application(settings)
+    quiet = {"enable_access_log": False, "log_level": "WARNING"}
+    serve.start(http_options={"host": settings.host, "port": port, "location": "HeadOnly"}, logging_config=quiet)
+    cleanup.callback(serve.delete, _APPLICATION)
+    try:
+        serve.run(built, name=_APPLICATION)
+    except RuntimeError as error:
+        cause = next((line for line in reversed(str(error).splitlines()) if line.strip()), "")
+        raise LoadError(f"Ray could not start the models. {cause.partition('LoadError: ')[2] or cause}") from error

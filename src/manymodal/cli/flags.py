@@ -1,0 +1,79 @@
+"""The flags that `serve` and `cluster` share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from manymodal.runtime.configure import load_settings
+from manymodal.runtime.settings import DtypeName, EngineName, HubName, LogFormat, Quantization, Settings
+
+
+def read_flags(
+    models: Annotated[list[str] | None, Argument(metavar="[[NAME=]MODEL]...", help="Hub ids or folders.")] = None,
+    config: Annotated[Path | None, Option(envvar="MANYMODAL_CONFIG", help="A YAML file of these settings.")] = None,
+    host: Annotated[str | None, Option(help="The address to listen on. [default: 127.0.0.1]")] = None,
+    port: Annotated[int | None, Option(help="0 takes any free port. [default: 8000]")] = None,
+    api_key: Annotated[str | None, Option(help="Require this bearer key on every route but /health.")] = None,
+    admin_key: Annotated[str | None, Option(help="The key for the /admin routes. [default: the API key]")] = None,
+    memory_budget: Annotated[
+        str | None, Option(help="For all weights and KV caches, such as 8GiB. [default: 90% of free memory]")
+    ] = None,
+    max_loaded_models: Annotated[int | None, Option(help="Models in memory at once. [default: all that fit]")] = None,
+    idle_timeout: Annotated[str | None, Option(help="Unload a model unused for this long, such as 10m.")] = None,
+    engine: Annotated[EngineName | None, Option(help="auto takes vllm on a GPU, or else batched.")] = None,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1 and so on.")] = None,
+    dtype: Annotated[DtypeName | None, Option(help="auto follows the checkpoint.")] = None,
+    quantization: Annotated[Quantization | None, Option(help="awq, gptq and fp8 need the vllm engine.")] = None,
+    tensor_parallel_size: Annotated[int | None, Option(help="GPUs for each model, on the vllm engine.")] = None,
+    gpu_memory_utilization: Annotated[float | None, Option(help="The share of each GPU to use. [default: 0.9]")] = None,
+    enforce_eager: Annotated[
+        bool | None, Option("--enforce-eager", help="Start the vllm engine without compiling.")
+    ] = None,
+    hub: Annotated[HubName | None, Option(help="Where model ids are looked up. [default: huggingface]")] = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
+    hf_token: Annotated[str | None, Option(help="For private and gated models. [default: HF_TOKEN]")] = None,
+    offline: Annotated[bool | None, Option("--offline", help="Use only what has been downloaded.")] = None,
+    kernels: Annotated[str | None, Option(help="auto, plain, or an instruction set such as avx2.")] = None,
+    max_model_len: Annotated[int | None, Option(help="The context in tokens. [default: the model's]")] = None,
+    max_num_seqs: Annotated[int | None, Option(help="Sequences in one batch. [default: 64]")] = None,
+    max_num_queued_reqs: Annotated[
+        int | None, Option(help="Requests running or waiting, for each model, before a 429. [default: 1024]")
+    ] = None,
+    kv_cache_memory_bytes: Annotated[
+        str | None, Option(help="Each model's KV cache, such as 2GiB. [default: from the budget]")
+    ] = None,
+    request_timeout: Annotated[str | None, Option(help="The longest that a request may take. [default: 1h]")] = None,
+    load_timeout: Annotated[str | None, Option(help="How long a request waits for its model. [default: 10m]")] = None,
+    drain_timeout: Annotated[
+        str | None, Option(help="How long running requests get at SIGTERM or an unload. [default: 20s]")
+    ] = None,
+    stall_timeout: Annotated[
+        str | None, Option(help="Time without progress before a model's requests fail. [default: 10m]")
+    ] = None,
+    response_store_bytes: Annotated[
+        str | None, Option(help="Memory for stored /v1/responses. [default: 256MiB]")
+    ] = None,
+    log_format: Annotated[LogFormat | None, Option(help="[default: text]")] = None,
+    enable_log_requests: Annotated[
+        bool | None, Option("--enable-log-requests", help="Log request bodies, prompts and all.")
+    ] = None,
+    allowed_origins: Annotated[
+        str | None, Option(help="Web origins that CORS admits, with commas between, or *. [default: none]")
+    ] = None,
+    allow_private_media: Annotated[
+        bool | None, Option("--allow-private-media", help="Fetch image URLs on private and loopback addresses too.")
+    ] = None,
+    allowed_local_media_path: Annotated[
+        Path | None, Option(help="A folder whose files requests may name as media, by file:// URL or path.")
+    ] = None,
+    model_options: Annotated[
+        list[str] | None,
+        Option("--model-option", metavar="KEY=VALUE", help="An option of the models' family, such as max_pixels."),
+    ] = None,
+    **more: Any,
+) -> Settings:
+    flags = dict(locals(), models=models or None, **more)
+    del flags["config"], flags["more"]
+    flags["model_options"] = dict(option.partition("=")[::2] for option in model_options) if model_options else None
+    return load_settings(flags, config)

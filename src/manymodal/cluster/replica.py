@@ -1,0 +1,57 @@
+"""One copy of one model. Ray places it, scales it and restarts it."""
+
+import asyncio
+import gc
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from manymodal.core.errors import ApiError, LoadError
+from manymodal.core.request import Request
+from manymodal.runtime.catalog import Catalog
+from manymodal.runtime.progress import Progress
+from manymodal.runtime.settings import ModelEntry, Settings
+from manymodal.runtime.source import ModelSource
+
+
+class Replica:
+    async def __init__(self, entry: ModelEntry, settings: Settings) -> None:  # type: ignore[misc]
+        gc.freeze()
+        self._catalog = Catalog([ModelSource(entry.model_copy(update={"pinned": True}), settings)], settings)
+        self._slot = self._catalog.default
+        if not await self._catalog.preload():
+            raise LoadError(self._slot.last_error)
+        self._housekeeping = asyncio.create_task(self._catalog.keep_house())
+
+    async def check_health(self) -> None:
+        """A dead worker is replaced here, but only a new process ends a stall."""
+        if not self._slot.recovering and (fault := self._slot.fault()):
+            raise RuntimeError(fault)
+
+    async def wake(self) -> None:
+        """A call that makes Ray scale up from none."""
+
+    async def run(self, requests: Sequence[Request], *, prefix: str) -> AsyncGenerator[list[Progress | ApiError], None]:
+        """All that is ready goes in one message, since messages are dear. `prefix` is for routing."""
+        ready: asyncio.Queue[Progress | ApiError | None] = asyncio.Queue()
+        work = asyncio.create_task(self._produce(requests, ready))
+        try:
+            while True:
+                items = [await ready.get(), *(ready.get_nowait() for _ in range(ready.qsize()))]
+                yield [item for item in items if item is not None]
+                if items[-1] is None:
+                    await work  # an error that is not ours comes out here
+                    return
+        finally:
+            work.cancel()
+
+    async def _produce(self, requests: Sequence[Request], ready: asyncio.Queue[Progress | ApiError | None]) -> None:
+        try:
+            async with aclosing(self._catalog.run(self._slot, requests)) as progress:
+                async for step in progress:
+                    ready.put_nowait(step)
+        except ApiError as error:
+            ready.put_nowait(error)
+        except LoadError as error:
+            ready.put_nowait(error.for_client())
+        finally:
+            ready.put_nowait(None)

@@ -1,0 +1,170 @@
+"""vLLM's async engine, fed our token ids and our processed media. Prompts, parsing and usage stay ours."""
+
+import asyncio
+import os
+import secrets
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from manymodal.core.engine import EngineLoad, Output, Score
+from manymodal.core.errors import InvalidRequest, LoadError
+from manymodal.core.prompt import MediaInput, Prompt
+from manymodal.core.sampling import Sampling
+from manymodal.engines.sampler import LOWEST_LOGPROB, Sampler
+from manymodal.engines.worker import Job, WorkerEngine, deliver, failure
+
+CONSTRAINT_KEY = "manymodal_constraint"
+
+_ADVICE = "Its own log, above, has the cause. --engine batched may serve this model"
+
+
+def _score(token_id: int, scores: Mapping[int, Any], alternatives: int) -> Score:
+    ranked = sorted(((other, max(s.logprob, LOWEST_LOGPROB)) for other, s in scores.items()), key=lambda x: -x[1])
+    return Score(max(scores[token_id].logprob, LOWEST_LOGPROB), ranked[:alternatives])
+
+
+def _sampling_params(sampling: Sampling) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    constraint = sampling.constraint
+    return SamplingParams(
+        max_tokens=max(sampling.max_tokens, 1),
+        temperature=sampling.temperature if sampling.temperature >= 0.01 else 0,  # below it, vLLM would round up
+        top_p=max(sampling.top_p, 1e-9),
+        top_k=sampling.top_k,
+        min_p=sampling.min_p,
+        repetition_penalty=sampling.repetition_penalty,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        logit_bias=dict(sampling.logit_bias) or None,
+        seed=int(sampling.uniform(0) * 2**53),
+        stop_token_ids=list(sampling.stop_token_ids),
+        ignore_eos=True,  # the family has put those that count among the stop tokens
+        logprobs=sampling.logprobs,
+        prompt_logprobs=sampling.logprobs if sampling.score_prompt else None,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+        extra_args={CONSTRAINT_KEY: constraint.as_json()} if constraint else None,
+    )
+
+
+def _engine_input(prompt: Prompt, media: Sequence[MediaInput], dtype: torch.dtype) -> Any:
+    """In the form that vLLM's own processors leave it, so that it changes no token and no pixel."""
+    from vllm.inputs.engine import mm_input, tokens_input
+    from vllm.multimodal import inputs as mm
+
+    if not media:
+        return tokens_input(list(prompt.token_ids))
+    items, hashes, places = defaultdict(list), defaultdict(list), defaultdict(list)
+    for one in media:
+        fields = {}
+        for name, tensor in one.tensors.items():
+            tensor = tensor.to(dtype) if tensor.is_floating_point() else tensor
+            if name in one.concatenated:
+                config = mm.MultiModalFieldConfig.flat_from_sizes(one.kind, torch.tensor([len(tensor)]))
+            else:
+                config, tensor = mm.MultiModalFieldConfig.batched(one.kind, keep_on_cpu=tensor.ndim < 2), tensor[None]
+                if name == "feature_attention_mask":
+                    config = mm.MultiModalFieldConfig.batched(one.kind)
+            (fields[name],) = config.build_elems(name, tensor)
+        items[one.kind].append(mm.MultiModalKwargsItem(fields))
+        hashes[one.kind].append(one.span.key.hex())
+        places[one.kind].append(mm.PlaceholderRange(one.span.start, one.span.length))
+    return mm_input(list(prompt.token_ids), mm.MultiModalKwargsItems(dict(items)), dict(hashes), dict(places))
+
+
+class VllmEngine(WorkerEngine):
+    name = "vllm"
+
+    def __init__(
+        self,
+        arguments: Mapping[str, Any],
+        media_inputs: Callable[[Prompt], Sequence[MediaInput]],
+        *,
+        device: torch.device,
+        stall_timeout: float,
+    ) -> None:
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # a fork would copy our threads' locks
+        import vllm
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        # With its processor's cache on, vLLM would expect to have seen every picture before.
+        ours = {"disable_log_stats": True, "generation_config": "vllm", "mm_processor_cache_gb": 0}
+        try:
+            self._vllm = AsyncLLM.from_engine_args(vllm.AsyncEngineArgs(**arguments, **ours))
+        except Exception as error:
+            raise LoadError(f"vLLM could not start: {str(error)[:400]} {_ADVICE}.") from error
+        self._media_inputs = media_inputs
+        self._running: dict[Job, Future[None]] = {}
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="vllm client", daemon=True).start()
+        self.choices_at_once = max(1, arguments["max_num_seqs"] // 2)
+        self.description = f"device {device}, {arguments['dtype']}, kernels from vLLM {vllm.__version__}"
+        super().__init__(arguments["max_model_len"], stall_timeout, "vllm")
+        self._wake()
+
+    def load(self) -> EngineLoad:
+        return EngineLoad(running=self._vllm.get_num_unfinished_requests())
+
+    def close(self, reason: str = "The model has been shut down.") -> None:
+        super().close(reason)
+        self._thread.join(timeout=30)  # its processes hold the memory until they have gone
+
+    def _add(self, job: Job) -> None:
+        given = _engine_input(job.prompt, self._media_inputs(job.prompt), self._vllm.model_config.dtype)
+        self._running[job] = asyncio.run_coroutine_threadsafe(self._run(job, given), self._loop)
+
+    def _advance(self) -> bool:
+        """It never says that it is idle, so that the death of vLLM's processes is noticed at once."""
+        if self._vllm.errored:
+            self._shut("vLLM's engine has died. It will be started again.")
+        for job, running in list(self._running.items()):
+            if running.done() or (job.abandoned and running.cancel()):  # which makes vLLM abort it
+                del self._running[job]
+        self._wait_for_news()
+        return True
+
+    def _reset(self) -> None:
+        while self._running:
+            self._running.popitem()[1].cancel()
+
+    def _release(self) -> None:
+        self._reset()
+        self._vllm.shutdown()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    async def _run(self, job: Job, given: Any) -> None:
+        try:
+            async with aclosing(self._vllm.generate(given, _sampling_params(job.sampling), secrets.token_hex())) as run:
+                await self._relay(job, run)
+        except Exception as error:
+            is_refusal = isinstance(error, ValueError) or "Validation" in type(error).__name__
+            deliver([(job, failure(InvalidRequest(f"vLLM refused this request: {error}") if is_refusal else error))])
+
+    async def _relay(self, job: Job, results: Any) -> None:
+        sampling, alternatives = job.sampling, job.sampling.logprobs or 0
+        sampler = Sampler(replace(sampling, repetition_penalty=1), ())  # to know the end as the other engines do
+        async for result in results:
+            (piece,), prompt_scores = result.outputs, []
+            if sampling.score_prompt and sampler.generated == 0:
+                rows = zip(job.prompt.token_ids[1:], result.prompt_logprobs[1:], strict=True)
+                prompt_scores = [_score(token, scores, alternatives) for token, scores in rows]
+            cached = result.num_cached_tokens or 0
+            if sampling.max_tokens == 0:
+                return deliver([(job, Output(None, None, "length", cached, prompt_scores))])
+            for index, token in enumerate(piece.token_ids):
+                score = _score(token, piece.logprobs[index], alternatives) if piece.logprobs else None
+                reason = sampler.accept(token)
+                deliver([(job, Output(token, score, reason, cached, prompt_scores))])
+                prompt_scores = []
+                if reason:
+                    return None
+        raise RuntimeError("vLLM ended the reply early")

@@ -1,0 +1,149 @@
+"""A loaded model. Its methods block, and may be called from several threads, whose requests are then batched."""
+
+import asyncio
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from functools import cache
+from typing import Any, Literal, Self, overload
+
+from manymodal.core.errors import InvalidRequest
+from manymodal.core.events import Event, Text
+from manymodal.core.request import Request
+from manymodal.dialects.chat_request import ChatBody
+from manymodal.dialects.completions import CompletionBody
+from manymodal.library.options import TransformersOptions, plain, read_options
+from manymodal.library.results import Result, Stream, add_event
+from manymodal.runtime import hardware
+from manymodal.runtime.configure import settings_from_values
+from manymodal.runtime.served import Choice, ServedModel, prepare
+from manymodal.runtime.source import load_model
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One of our own, so that a caller's running loop, as in a notebook, makes no difference."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="manymodal library", daemon=True).start()
+    return loop
+
+
+def load(model: str | os.PathLike[str], **settings: Any) -> "Model":
+    """Load a hub id or a folder. `settings` are the flags of `manymodal serve`, such as dtype="float32"."""
+    entry = {"model": os.fspath(model)} | {key: settings.pop(key) for key in ("sampling", "options") if key in settings}
+    if "dtype" in settings:
+        settings["dtype"] = str(settings["dtype"]).removeprefix("torch.")
+    checked = settings_from_values(settings | {"models": [entry]})
+    return Model(load_model(checked.models[0], checked))
+
+
+class Model:
+    def __init__(self, served: ServedModel) -> None:
+        self._served = served
+
+    def generate(self, prompts: str | Sequence[str | Sequence[int]] | Sequence[int], **options: Any) -> list[Result]:
+        """Continue texts or lists of token ids, with no chat template. Each prompt gives `n` results, in order."""
+        prompts = plain(prompts)
+        batch = [prompts] if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)) else prompts
+        choices = []
+        for prompt in batch:
+            body, extra = read_options(CompletionBody, options, prompt=[prompt])
+            (request,) = body.translate()
+            request = replace(request, options=replace(request.options, max_tokens=body.token_limit))
+            choices += self._prepare(request, extra)
+        results = [Result() for _ in choices]
+        for index, event in self._events(choices):
+            add_event(results[index], event)
+        return results
+
+    @overload
+    def chat(self, messages: str | Messages, *, stream: Literal[False] = False, **options: Any) -> Result: ...
+    @overload
+    def chat(self, messages: str | Messages, *, stream: Literal[True], **options: Any) -> Stream: ...
+    def chat(self, messages: str | Messages, *, stream: bool = False, **options: Any) -> Result | Stream:
+        """Answer messages in OpenAI's shape, or one user message."""
+        listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return self._answer(listed, options, stream, lambda result: None)
+
+    def conversation(self, system: str | None = None, **options: Any) -> "Conversation":
+        return Conversation(self, [{"role": "system", "content": system}] if system else [], options)
+
+    def close(self) -> None:
+        self._served.engine.close()
+        hardware.release_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _answer(
+        self, messages: Messages, options: Mapping[str, Any], stream: bool, on_finish: Callable[[Result], None]
+    ) -> Result | Stream:
+        body, extra = read_options(ChatBody, options, messages=messages)
+        if body.n != 1:
+            raise InvalidRequest("A chat gives one result, so n must be 1.", "n")
+        choices = self._prepare(body.translate()[0], extra)
+        result = Result(dropped_turns=choices[0][0].dropped_turns)
+
+        def pieces() -> Iterator[str]:
+            for _, event in self._events(choices):
+                add_event(result, event)
+                if isinstance(event, Text) and event.text:
+                    yield event.text
+            on_finish(result)
+
+        if stream:
+            return Stream(pieces(), result)
+        list(pieces())
+        return result
+
+    def _prepare(self, request: Request, extra: TransformersOptions) -> list[Choice]:
+        prepared = asyncio.run_coroutine_threadsafe(prepare(self._served.family, [request]), _loop())
+        return [extra.apply(choice, self._served) for choice in prepared.result()]
+
+    def _events(self, choices: Sequence[Choice]) -> Iterator[tuple[int, Event]]:
+        """Leaving early, by Ctrl-C too, stops the work."""
+        arrived: queue.SimpleQueue[tuple[int, Event] | None] = queue.SimpleQueue()
+
+        async def pump() -> None:
+            async with aclosing(self._served.stream(choices, self._served.engine.choices_at_once * 2)) as events:
+                async for item in events:
+                    arrived.put(item)
+
+        running = asyncio.run_coroutine_threadsafe(pump(), _loop())
+        running.add_done_callback(lambda _: arrived.put(None))
+        try:
+            yield from iter(arrived.get, None)
+            running.result()
+        finally:
+            running.cancel()
+
+
+class Conversation:
+    """A chat that keeps its history in `messages`. A turn that fails, or is not read to its end, is not kept."""
+
+    def __init__(self, model: Model, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> None:
+        self.messages = messages
+        self._model = model
+        self._options = options
+
+    @overload
+    def send(self, content: Any, *, stream: Literal[False] = False, **options: Any) -> Result: ...
+    @overload
+    def send(self, content: Any, *, stream: Literal[True], **options: Any) -> Stream: ...
+    def send(self, content: Any, *, stream: bool = False, **options: Any) -> Result | Stream:
+        """`content` is a user's text or parts, or else whole messages, such as tools' results."""
+        given = plain([content] if isinstance(content, Mapping) else content)
+        are_messages = isinstance(given, list) and given and isinstance(given[0], dict) and "role" in given[0]
+        new = given if are_messages else [{"role": "user", "content": given}]
+        options = {**self._options, **options}
+        return self._model._answer(
+            [*self.messages, *new], options, stream, lambda result: self.messages.extend([*new, result.message])
+        )

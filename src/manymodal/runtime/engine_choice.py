@@ -1,0 +1,71 @@
+"""Chooses a model's engine, and says what to do when the one that was asked for cannot serve it."""
+
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+
+from manymodal.core.errors import LoadError
+from manymodal.families.base import Family
+from manymodal.runtime.settings import ModelEntry
+
+_ONLY_IN_VLLM = ("awq", "gptq", "fp8")
+
+
+class EngineChoice(NamedTuple):
+    name: str
+    batched_lacks: str | None = None  # why `auto` fell back to `reference`
+
+
+def choose_engine(family: Family, entry: ModelEntry, device: torch.device) -> EngineChoice:
+    vllm_only = None
+    if entry.tensor_parallel_size > 1:
+        vllm_only = "--tensor-parallel-size"
+    elif entry.quantization in _ONLY_IN_VLLM:
+        vllm_only = f"--quantization {entry.quantization}"
+
+    if entry.engine == "vllm" or (entry.engine == "auto" and (vllm_only or device.type == "cuda")):
+        if (obstacle := _obstacle_to_vllm(family, entry)) is None:
+            return EngineChoice("vllm")
+        if entry.engine == "vllm":
+            raise LoadError(f"{obstacle}, or use --engine auto.")
+        if vllm_only:
+            raise LoadError(f"{vllm_only} needs the vllm engine. {obstacle}, or leave that flag out.")
+    if vllm_only:
+        raise LoadError(f"{vllm_only} needs --engine vllm. The others spread layers over GPUs by themselves.")
+    if entry.quantization and "quantization_config" in family.checkpoint.config:
+        raise LoadError("The checkpoint is quantized already. Leave --quantization out.")
+    if entry.engine == "reference":
+        return EngineChoice("reference")
+
+    if (missing := _missing_from_batched(family)) is None:
+        return EngineChoice("batched")
+    if family.auto_model_class is None:
+        raise LoadError(f"The batched engine does not support {missing}, and no other engine runs this family.")
+    if entry.engine == "batched":
+        raise LoadError(f"The batched engine does not support {missing}. Use --engine auto or reference.")
+    return EngineChoice("reference", missing)
+
+
+def _missing_from_batched(family: Family) -> str | None:
+    if "quantization_config" in family.checkpoint.config:
+        return "quantized weights"
+    if not family.checkpoint.has_safetensors:
+        return "weights in another format than safetensors"
+    return family.missing_batched_feature()
+
+
+def _obstacle_to_vllm(family: Family, entry: ModelEntry) -> str | None:
+    """A sentence that ends in advice, less its full stop."""
+    if find_spec("vllm") is None:
+        return "vLLM is not installed. Install manymodal with its extra, as in: pip install '.[vllm]'"
+    if entry.quantization and entry.quantization not in _ONLY_IN_VLLM:
+        return f"The vllm engine does not take {entry.quantization}. Choose one of {', '.join(_ONLY_IN_VLLM)}"
+    if not family.runs_on_vllm:
+        return "The vllm engine cannot be given this family's prompts. Choose another model"
+    from vllm import ModelRegistry
+
+    architectures = family.checkpoint.config.get("architectures") or [family.checkpoint.model_type]
+    if set(architectures).isdisjoint(ModelRegistry.get_supported_archs()):
+        return f"This vLLM does not know {architectures[0]}. Try another version of it"
+    return None

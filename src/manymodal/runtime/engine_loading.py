@@ -1,0 +1,152 @@
+"""Reads a model's weights into the engine that was chosen for it."""
+
+import logging
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import transformers
+from tqdm import tqdm
+
+from manymodal.core.engine import Engine
+from manymodal.core.errors import LoadError
+from manymodal.engines.batched.engine import BatchedEngine
+from manymodal.engines.batched.scheduler import StepLimits
+from manymodal.engines.reference import ReferenceEngine
+from manymodal.families.base import Family
+from manymodal.kernels import bnb
+from manymodal.kernels.choose import choose_kernels
+from manymodal.kernels.interface import BLOCK_TOKENS, Kernels
+from manymodal.nn.weights import Weights
+from manymodal.runtime import hardware
+from manymodal.runtime.footprint import Footprint, weight_bytes
+from manymodal.runtime.placement import place_layers
+from manymodal.runtime.settings import ModelEntry, Settings
+
+log = logging.getLogger(__name__)
+
+# transformers' names for heads, routers, encoders and their projectors.
+_NOT_QUANTIZED = r".*\b(lm_head|gate|shared_expert_gate|visual|vision_\w+|audio_tower|connector|\w*projector)\b"
+
+
+@dataclass(frozen=True)
+class EngineLoader:
+    family: Family
+    entry: ModelEntry
+    settings: Settings
+    footprint: Footprint
+    dtype: torch.dtype
+
+    @property
+    def _device(self) -> torch.device:
+        return torch.device(self.footprint.device)
+
+    def load(self, engine: str) -> Engine:
+        return {"batched": self._batched, "reference": self._reference, "vllm": self._vllm}[engine]()
+
+    def _gpu_room(self) -> dict[int, int]:
+        """A little more than the budget allows, since what is free drifts and layers do not divide evenly."""
+        return hardware.gpu_room(self._device, (1 + max(self.settings.gpu_memory_utilization, 0.9)) / 2)
+
+    def _kernels(self) -> Kernels:
+        device, layer_devices = self._device, []
+        if device.type == "cuda":
+            rest, layers = weight_bytes(self.family, self.dtype, self.entry.quantization)
+            sizes = [size + self.footprint.cache // len(layers) for size in layers]
+            first, places = place_layers(rest, sizes, self._gpu_room())
+            device, layer_devices = torch.device("cuda", first), [torch.device("cuda", place) for place in places]
+        return choose_kernels(device, self.dtype, self.entry.kernels, self.entry.quantization, layer_devices)
+
+    def _batched(self) -> Engine:
+        family, entry, name = self.family, self.entry, self.entry.served_name
+        checkpoint, kernels = family.checkpoint, self._kernels()
+        size = sum((checkpoint.folder / file).stat().st_size for file in checkpoint.weight_files())
+        quiet = self.settings.log_format == "json"
+        with tqdm(desc=f"Loading {name}", total=size, unit="B", unit_scale=True, disable=quiet) as progress:
+            model = family.load_batched(Weights(checkpoint, progress.update), kernels)
+            progress.update(size - progress.n)
+
+        blocks = self.footprint.cache // model.decoder.bytes_per_block
+        if (capacity := blocks * BLOCK_TOKENS) < family.context_length:
+            if entry.max_model_len or not capacity:
+                raise LoadError(
+                    f"The KV cache holds {capacity} tokens, less than the context of {family.context_length}. "
+                    "Raise --kv-cache-memory-bytes or lower --max-model-len."
+                )
+            log.warning("%s: the context is limited to the %d tokens that its KV cache holds.", name, capacity)
+            family.context_length = capacity
+        # On a CPU the products are at full speed by about a hundred rows, and more only make streams wait.
+        prefill = (256, 128) if self._device.type == "cpu" else (4096, 2048)
+        return BatchedEngine(
+            model,
+            cache_blocks=blocks,
+            limits=StepLimits(entry.max_num_seqs, *prefill),
+            context_length=family.context_length,
+            stall_timeout=entry.stall_timeout,
+        )
+
+    def _reference_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        if self._device.type == "cuda":
+            room = self._gpu_room()
+            roomiest = max(room, key=room.__getitem__)
+            if len(room) == 1 or self.footprint.total <= room[roomiest]:
+                options["device_map"] = torch.device("cuda", roomiest)
+            else:
+                options |= {"device_map": "auto", "max_memory": room}
+            is_modern = all(torch.cuda.get_device_capability(index) >= (8, 0) for index in room)
+            if is_modern and self.dtype != torch.float32 and find_spec("flash_attn"):
+                options["attn_implementation"] = "flash_attention_2"
+        if self.entry.quantization:
+            options["quantization_config"] = transformers.BitsAndBytesConfig(
+                load_in_4bit=self.entry.quantization == "bnb-4bit",
+                load_in_8bit=self.entry.quantization == "bnb-8bit",
+                bnb_4bit_quant_type=bnb.FOUR_BIT_TYPE,
+                bnb_4bit_compute_dtype=self.dtype,
+                llm_int8_threshold=bnb.OUTLIER_THRESHOLD,
+                llm_int8_skip_modules=[_NOT_QUANTIZED],
+            )
+        return options
+
+    def _reference(self) -> Engine:
+        family, options = self.family, self._reference_options()
+        try:
+            model = family.load_reference(self._device, self.dtype, **options)
+        except (ValueError, ImportError) as error:
+            if not options.pop("attn_implementation", None):
+                raise
+            log.warning("%s runs without FlashAttention: %s", self.entry.served_name, error)
+            model = family.load_reference(self._device, self.dtype, **options)
+        return ReferenceEngine(
+            model,
+            family.reference_media_inputs,
+            choose_kernels(model.device, self.dtype, "auto" if self._device.type == "cuda" else "plain"),
+            context_length=family.context_length,
+            stall_timeout=self.entry.stall_timeout,
+        )
+
+    def _vllm(self) -> Engine:
+        from manymodal.engines.vllm import VllmEngine
+
+        family, entry, device = self.family, self.entry, self._device
+        arguments: dict[str, Any] = {
+            "model": str(family.checkpoint.folder),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "max_model_len": family.context_length,
+            "max_num_seqs": entry.max_num_seqs,
+            "tensor_parallel_size": entry.tensor_parallel_size,
+            "enforce_eager": entry.enforce_eager,
+            "logits_processors": ["manymodal.runtime.vllm_constraints:Constraints"],
+            "skip_tokenizer_init": family.input_kinds == ("text",),
+            # For a checkpoint that is quantized already, vLLM finds the fastest kernel by itself.
+            "quantization": None if "quantization_config" in family.checkpoint.config else entry.quantization,
+        }
+        if device.type == "cuda":
+            share = hardware.share_of_gpus(self.footprint.total, entry.tensor_parallel_size)
+            arguments["gpu_memory_utilization"] = min(share, self.settings.gpu_memory_utilization)
+        if device.type != "cuda" or entry.kv_cache_memory_bytes:
+            arguments["kv_cache_memory_bytes"] = max(self.footprint.cache // entry.tensor_parallel_size, 64 << 20)
+        if device.type != "cuda":
+            arguments["gpu_memory_utilization"] = 0.01  # on a CPU it only checks that this share is free
+        return VllmEngine(arguments, family.vllm_media, device=device, stall_timeout=entry.stall_timeout)

@@ -1,0 +1,23 @@
+"""What running a request gives back, in order: Accepted, Started, and then each choice's events."""
+
+from typing import NamedTuple
+
+from manymodal.core.events import Event
+
+
+class Accepted(NamedTuple):
+    """Nothing about the request will be refused, unless loading the model shrinks its context."""
+
+    dropped_turns: int
+
+
+class Started(NamedTuple):
+    """The model is loaded, and has the request."""
+
+
+class Produced(NamedTuple):
+    choice: int
+    event: Event
+
+
+Progress = Accepted | Started | Produced

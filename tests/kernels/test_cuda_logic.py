@@ -1,0 +1,152 @@
+"""All of the CUDA path that can run without a GPU. tests/gpu has the rest."""
+
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right
+
+import manymodal
+from manymodal.core.errors import InsufficientMemory
+from manymodal.kernels import cuda
+from manymodal.kernels.interface import NO_TOKEN, Attention, Draw, Heads, Segment
+from manymodal.kernels.plain import PlainKernels
+from manymodal.runtime import engine_loading, footprint, hardware
+from manymodal.runtime.placement import place_layers
+from manymodal.runtime.settings import ModelEntry, Settings
+from manymodal.runtime.source import ModelSource
+from tests.support.cases import ALL, assert_cases_pass, suite_of
+
+CPU, GIB = torch.device("cpu"), 1 << 30
+twin = PlainKernels(CPU, torch.float32)
+SPECS = {
+    "grouped": Attention(Heads(6, 2, 20), 0.2),
+    "latent": Attention(Heads(3, 1, 300, latent=True), 0.05),
+    "bidirectional": Attention(Heads(2, 2, 64), 0.1, causal=False),
+}
+STEPS = [
+    [Segment(0, 20, [3, 0]), Segment(0, 5, [1])],
+    [Segment(20, 1, [3, 0]), Segment(5, 14, [1, 4]), Segment(0, 2, [2])],
+]
+
+
+def attended(kernels, spec):
+    generator, program = torch.Generator().manual_seed(0), kernels.program(64)
+    out = kernels.matrix(torch.eye(spec.heads.qkv_width))
+    program.linear("x", "qkv", out)
+    program.attention("qkv", "y", spec, kernels.kv_cache(spec.heads, 5))
+    inputs = [torch.randn(sum(s.rows for s in step), spec.heads.qkv_width, generator=generator) for step in STEPS]
+    return torch.cat([program.run({"x": x}, step) for x, step in zip(inputs, STEPS, strict=True)])
+
+
+def attention_error(kernels, kind):
+    expected = attended(twin, SPECS[kind])
+    return float((attended(kernels, SPECS[kind]).cpu() - expected).abs().max() / expected.abs().max())
+
+
+@pytest.fixture
+def fused_on_the_cpu(monkeypatch):
+    """What PyTorch's variable-length kernels are documented to compute."""
+
+    def fused(query, key, value, packing, spec):
+        assert query.shape[-1] % 8 == 0
+        mixed = []
+        for queries, keys in zip(*(itertools.pairwise(starts.tolist()) for starts in packing[:2]), strict=True):
+            q, k, v = (
+                x.transpose(0, 1)[None] for x in (query[slice(*queries)], key[slice(*keys)], value[slice(*keys)])
+            )
+            assert q.shape[2] <= packing.most_queries
+            assert k.shape[2] <= packing.most_keys
+            mask = causal_lower_right(q.shape[2], k.shape[2])._materialize() if spec.causal else None
+            mixed.append(
+                F.scaled_dot_product_attention(q, k, v, mask, scale=spec.scale, enable_gqa=True)[0].transpose(0, 1)
+            )
+        return torch.cat(mixed)
+
+    monkeypatch.setattr(cuda, "fused_attention", fused)
+
+
+@pytest.mark.parametrize("kind", SPECS)
+def test_sequences_are_packed_rightly_for_the_fused_kernel(fused_on_the_cpu, kind):
+    assert attention_error(cuda.CudaKernels(CPU, torch.float32), kind) < 1e-5
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_every_family_passes_its_cases_that_way(fused_on_the_cpu, monkeypatch, name):
+    monkeypatch.setattr(engine_loading, "choose_kernels", lambda device, dtype, *_: cuda.CudaKernels(device, dtype))
+    folder, suite = suite_of(name)
+    with manymodal.load(folder, dtype="float32", device="cpu") as model:
+        assert_cases_pass(model, suite)
+
+
+@pytest.mark.parametrize("flash", [False, True])
+@pytest.mark.parametrize("kind", SPECS)
+def test_pytorchs_kernels_take_our_arguments_and_no_value_is_read_back(monkeypatch, kind, flash):
+    """Meta tensors have no values, so anything that waited for the device would raise."""
+    monkeypatch.setattr(cuda, "_has_flash", lambda query: flash)
+    result = attended(cuda.CudaKernels(torch.device("meta"), torch.float16), SPECS[kind])
+    assert result.shape == attended(twin, SPECS[kind]).shape
+
+
+def draws_and_logits():
+    pick = random.Random(0)
+    options = itertools.product([0, 0.5, 1.5], [0, 1, 7, 500], [0, 0.6, 1], [0, 0.1])
+    draws = [Draw(*option, pick.random()) for option in options]
+    logits = torch.randn(len(draws), 333, generator=torch.Generator().manual_seed(0)).mul(3).round(decimals=1)
+    logits[:, ::5] = -torch.inf
+    logits[3, 7] = logits[40, 7] = torch.nan
+    return draws, logits
+
+
+def test_batched_sampling_picks_what_plain_sampling_does():
+    draws, logits = draws_and_logits()
+    tokens = cuda.CudaKernels(CPU, torch.float32).sample(logits, draws)
+    assert (tokens, tokens.count(NO_TOKEN)) == (twin.sample(logits, draws), 2)
+
+
+def test_layers_spread_only_when_no_one_gpu_holds_them():
+    assert place_layers(2 * GIB, [GIB] * 8, {0: 9 * GIB, 1: 11 * GIB}) == (1, [1] * 8)
+    first, places = place_layers(2 * GIB, [GIB] * 8, {0: 7 * GIB, 1: 7 * GIB})
+    assert (first, places == sorted(places), set(places)) == (0, True, {0, 1})
+    assert places.count(0) <= 5
+    with pytest.raises(InsufficientMemory, match=r"needs 10\.0 GiB"):
+        place_layers(2 * GIB, [GIB] * 8, {0: 4 * GIB, 1: 4 * GIB})
+
+
+def test_a_layer_on_another_device_gets_its_inputs_and_its_cache_there(tiny_text):
+    source = ModelSource(ModelEntry(model=str(tiny_text)), Settings(device="cpu"))
+    family, meta = source.load_family(), torch.device("meta")
+    kernels = cuda.CudaKernels(meta, torch.float32, [CPU, meta])
+    decoder = family.load_batched(engine_loading.Weights(family.checkpoint), kernels).decoder
+    assert [layer.feed_forward.up.weight.device for layer in decoder.layers] == [CPU, meta]
+    program = PlainKernels(CPU, torch.float32, [CPU, meta]).program(4)
+    for index, layer in enumerate(decoder.layers):
+        layer.add_to(program, kernels.for_layer(index).kv_cache(layer.attention.cached_heads, 1))
+    with pytest.raises(NotImplementedError, match="Cannot copy out of meta"):  # only the result's way back fails
+        program.run({"hidden": torch.ones(3, 72)}, [Segment(0, 3, [0])])
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (10 << 20, 10 << 20))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: (7, 5) if gpu else (8, 0))
+    yield
+    hardware.default_budgets.cache_clear()
+
+
+def test_bfloat16_falls_back_on_an_older_gpu(two_gpus):
+    dtypes = [
+        hardware.choose_dtype("auto", torch.bfloat16, torch.device(name)) for name in ("cuda:0", "cuda:1", "cuda")
+    ]
+    assert dtypes == [torch.bfloat16, torch.float16, torch.float16]
+
+
+def test_the_cache_fills_one_gpu_up_to_the_utilization(two_gpus, tiny_text):
+    entry = ModelEntry(model=str(tiny_text))
+    settings = Settings(models=[entry], gpu_memory_utilization=0.5)
+    family = ModelSource(entry, settings).load_family()
+    need = footprint.measure(family, entry, settings, torch.device("cuda"), torch.float32, "batched")
+    assert (need.total, need.budget) == (5 << 20, 10 << 20)

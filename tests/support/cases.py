@@ -1,0 +1,33 @@
+"""Holds a model to a reference checkpoint's expected outputs, with no server."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.outside import shared
+
+IN_TRANSFORMERS = ["deepseek-v2", "deepseek-v2-lite", "qwen2-audio", "qwen2-moe", "qwen2-vl", "qwen2.5", "qwen3"]
+ALL = [*IN_TRANSFORMERS, "cogagent", "deepseek-vl2", "deepseek-vl2-small", "deepseek-vl2-tiny", "qwen-chat"]
+
+
+def suite_of(name):
+    folder = shared(f"checkpoints/{name}")
+    return folder, json.loads((folder / "cases.json").read_text())
+
+
+def logprobs_for(model, case):
+    fields = dict(case["request"])
+    if "messages" in fields:
+        result = model.chat(fields.pop("messages"), **fields, logprobs=True)
+    else:
+        (result,) = model.generate(fields.pop("prompt"), **fields, logprobs=0)
+    assert result.prompt_tokens == case["prompt_tokens"]
+    return [entry["logprob"] for entry in result.logprobs]
+
+
+def assert_cases_pass(model, suite):
+    cases = suite["cases"] * 2
+    with ThreadPoolExecutor(len(cases)) as pool:
+        found = list(pool.map(lambda case: logprobs_for(model, case), cases))
+    assert found == [pytest.approx(case["logprobs"], abs=suite["tolerance"]) for case in cases]
