@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import subprocess
 import sys
 import threading
@@ -22,6 +23,7 @@ from tests.support.running import wait_until
 
 ROOT = Path(__file__).parents[2]
 LOCAL = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+LOCAL["RAY_AUTH_TOKEN"] = secrets.token_hex()
 ENDLESS = {"max_tokens": 400, "n": 32, "extra_body": {"ignore_eos": True}}
 
 

@@ -1,6 +1,7 @@
 """A Ray on this machine that listens only on loopback and contacts nobody."""
 
 import os
+import secrets
 import site
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 def keep_ray_local() -> None:
     """Call before importing Ray."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite the name, this means loopback on any system
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # Ray would keep one in the home folder
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
 
