@@ -8,6 +8,9 @@ models:
     pinned: true
   - model: Qwen/Qwen2.5-3B-Instruct
     name: writer
+    engine: batched
+    dtype: bfloat16
+    quantization: bnb-8bit
     max_model_len: 16384
     sampling:
       temperature: 0.9

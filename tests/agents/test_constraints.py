@@ -13,6 +13,8 @@ import jsonschema
 import pydantic
 import pytest
 
+from manymodal.core.prompt import Prompt
+from manymodal.dialects.chat_request import ChatBody
 from manymodal.families.registry import FAMILIES
 from manymodal.text.constraints import compiler
 from tests.models.test_conformance import PARTS
@@ -223,6 +225,17 @@ def test_a_strict_tool_may_be_left_alone_but_is_called_correctly(api, fields):
     _, _, ((_, arguments),), reason = outcome(api, **fields, logit_bias=eager, parallel_tool_calls=False)
     jsonschema.validate(json.loads(arguments), CITY)
     assert reason == "tool_calls"
+
+
+@pytest.mark.parametrize("opening", ["", " ", "Thought: so\n"])
+def test_a_strict_react_call_is_held_to_its_schema_however_it_opens(miniature, opening):
+    family = load(miniature("qwen2")).family
+    family._native_calls = None
+    (request,) = ChatBody(messages=[user("Hi")], tools=[tool("weather", CITY, strict=True)]).translate()
+    matcher = family.build_generate_kwargs(request, Prompt([9])).constraint.grammar.matcher
+    for arguments, is_allowed in (('{"city": "Oslo"}', True), ('{"town": 1}', False)):
+        ids = family.tokenizer.encode(f"{opening}Action: weather\nAction Input: {arguments}")
+        assert (matcher.deep_copy().try_consume_tokens(ids) == len(ids)) == is_allowed
 
 
 def test_with_tools_and_a_schema_the_model_may_call_or_answer(api):

@@ -73,6 +73,13 @@ def test_a_stream_has_the_named_events_in_order(thinking):
     assert (thought.thinking, words.text, call.name, call.input) == ("Hm", "Let me see.", "weather", {"city": "北京"})
 
 
+@pytest.mark.parametrize("arguments", ["{'city': 1}", '{"city": "a\nb"}', "the sky"])
+def test_react_arguments_that_are_not_json_stream_as_an_object(scripted_model, miniature, arguments):
+    with serving(scripted_model(miniature("qwen"))) as api:
+        say(api, f"Action: weather\nAction Input: {arguments}")
+        assert create(api, tools=[TOOL]).content[0].input in ({"arguments": arguments}, {"city": "a\nb"})
+
+
 def test_each_way_to_end_has_its_stop_reason(scripted):
     say(scripted, "Hello there")
     assert create(scripted).stop_reason == "end_turn"

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.http import serving, user
+from tests.support.http import error_of, serving, user
 from tests.support.running import load
 from tests.support.scripting import last_prompt, say, turn
 from tests.support.tools import CITY, CLOCK, outcome, tagged, thinker, token_id
@@ -30,6 +30,12 @@ def test_a_thought_goes_to_reasoning_content_and_is_counted(thinking):
     assert outcome(thinking, max_tokens=5)[::3] == ("", "length")
 
 
+def test_a_vast_replayed_thought_is_refused_without_tokenizing_it(thinking, monkeypatch):
+    monkeypatch.setattr(thinking.model.family.controls, "encode", lambda text: pytest.fail("it was tokenized"))
+    messages = [user("Hi"), turn("assistant", "So", reasoning_content="a " * 500_000)]
+    assert error_of(thinking.post(messages=messages))["code"] == "context_length_exceeded"
+
+
 def test_a_template_may_open_the_thought_itself(scripted_model, tmp_path):
     with serving(scripted_model(thinker(tmp_path, opens_thought=True))) as api:
         say(api, "Hm\n</think>\n\nYes")
@@ -51,7 +57,13 @@ def test_other_models_and_raw_completions_keep_the_text(scripted, thinking):
 
 @pytest.mark.parametrize(
     "off",
-    [{"reasoning_effort": "none"}, {"thinking_token_budget": 0}, {"chat_template_kwargs": {"enable_thinking": False}}],
+    [
+        {"reasoning_effort": "none"},
+        {"reasoning": {"effort": "none"}},
+        {"enable_thinking": False},
+        {"thinking_token_budget": 0},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+    ],
 )
 def test_reasoning_is_switched_off_by_the_template_or_else_by_force(thinking, tmp_path, off):
     thinking.chat(**off)

@@ -144,6 +144,7 @@ def test_the_older_qwens_speak_react(published, name):
     with published(name) as api:
         say(api, 'Thought: Ask.\nAction: weather\nAction Input: {"city": "Oslo"}\nObservation: made up')
         assert outcome(api, tools=TOOLS) == ("Ask.", "", [OSLO], "tool_calls")
+        assert outcome(api, tools=TOOLS, stop="Observation:") == ("Ask.", "", [OSLO], "tool_calls")
         assert "weather: Call this tool to interact with the weather API" in last_prompt(api)
         say(api, " I now know the final answer\nFinal Answer: Sunny")
         assert outcome(api, messages=HISTORY, tools=TOOLS) == ("Sunny", "", [], "stop")

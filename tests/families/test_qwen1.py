@@ -52,7 +52,7 @@ def test_tools_give_the_same_prompt_as_functions_and_both_stop_at_an_observation
     call = {"name": "look", "arguments": '{"at": 1}'}
     say(api, " Again\nObservation: made up")
     legacy = [user("Go"), turn("assistant", None, function_call=call), turn("function", "Seen", name="look")]
-    assert content(api.chat(messages=legacy, functions=[FUNCTION], max_tokens=99)) == " Again\n"
+    assert content(api.chat(messages=legacy, functions=[FUNCTION], max_tokens=99)) == "Again"
     expected = last_prompt(api)
     assert expected.endswith('assistant\nThought: \nAction: look\nAction Input: {"at": 1}\nObservation: Seen\nThought:')
     modern = [user("Go"), turn("assistant", None, tool_calls=[{"id": "1", "function": call}]), turn("tool", "Seen")]

@@ -94,7 +94,13 @@ def test_a_call_that_is_cut_off_comes_back_as_text(syntax):
     ("syntax", "text", "expected"),
     [
         ("react", "Thought: I now know the final answer\nFinal Answer: Rain", [("text", "Rain")]),
-        ("react, resumed", " I know.\nFinal Answer: Rain\nObservation: x", [("text", "Rain\n")]),
+        ("react, resumed", " I know.\nFinal Answer: Rain\nObservation: x", [("text", "Rain")]),
+        ("react", "Key Observation: rain", [("text", "Key Observation: rain")]),
+        (
+            "react",
+            'Action: look\nAction Input: {"a": "Observation: b"}',
+            [("call", "look"), ("arguments", '{"a": "Observation: b"}')],
+        ),
         (
             "react",
             "Action: look\nAction Input: the sky \nObservation: blue",
@@ -105,6 +111,12 @@ def test_a_call_that_is_cut_off_comes_back_as_text(syntax):
 )
 def test_react_replies(syntax, text, expected):
     assert read(text, syntax) == expected
+
+
+@pytest.mark.parametrize("syntax", [TAGGED, DEEPSEEK], ids=lambda syntax: syntax.name)
+def test_an_enforced_call_that_is_cut_off_before_its_name_leaves_no_markup(syntax):
+    text = syntax.write([BARE, LOOK]).rpartition("look")[0]
+    assert read(text, syntax.name, cut_short=True, calls_enforced=True) == calls(BARE)
 
 
 def test_a_formatted_answer_may_mention_the_markers():

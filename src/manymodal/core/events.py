@@ -62,6 +62,7 @@ class CallArguments:
 
     text: str
     usage: Usage
+    is_whole: bool = False  # if not, they are enforced, and so are sure to be JSON
 
 
 @dataclass(frozen=True, slots=True)

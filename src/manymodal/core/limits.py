@@ -1,11 +1,12 @@
 """The most that one request may hold. docs/limits.md lists them all, with those on media."""
 
-BODY_BYTES = 128 << 20
+BODY_BYTES = 72 << 20  # room for the largest media part, in base64
 ALL_BODIES_BYTES = 1 << 30  # of the requests in flight together
 JSON_VALUES = 2_000_000
 JSON_OBJECTS = 250_000
+JSON_KEYS = 400_000
 MESSAGES = 16_384
-PARTS_IN_A_MESSAGE = 4096
+PARTS = 32_768
 PROMPT_CHARACTERS = 8_000_000
 TOOLS = 1024
 SCHEMA_BYTES = 1 << 20

@@ -8,12 +8,21 @@ from manymodal.core import limits
 from manymodal.core.errors import BodyTooLarge, InvalidRequest
 
 T = TypeVar("T")
+_HOLD_PARTS = ("content", "output", "summary", "tool_calls", "tools")
+
+
+def _parts_within(items: Any) -> int:
+    holders = (item for item in items if isinstance(item, dict)) if isinstance(items, list) else ()
+    lists = (part for item in holders for key in _HOLD_PARTS if isinstance(part := item.get(key), list))
+    return sum(len(parts) + _parts_within(parts) for parts in lists)
 
 
 def _not_too_long(items: Any) -> Any:
     """Counted first, since pydantic would count only after checking each."""
     if isinstance(items, list) and len(items) > limits.MESSAGES:
         raise ValueError(f"There are {len(items)} items; the limit is {limits.MESSAGES}")
+    if (parts := _parts_within(items)) > limits.PARTS:
+        raise ValueError(f"There are {parts} parts and calls in all; the limit is {limits.PARTS}")
     return items
 
 
@@ -57,6 +66,8 @@ def _check_bulk(raw: bytes) -> None:
         return
     if (count := raw.count(b"{") + raw.count(b"[")) > limits.JSON_OBJECTS:
         raise BodyTooLarge(f"The request body holds {count} opening brackets; the limit is {limits.JSON_OBJECTS}.")
+    if (count := raw.count(b'":')) > limits.JSON_KEYS:
+        raise BodyTooLarge(f"The request body holds {count} keys; the limit is {limits.JSON_KEYS}.")
     if (count := raw.count(b",")) > limits.JSON_VALUES:
         raise BodyTooLarge(f"The request body holds {count} commas; the limit is {limits.JSON_VALUES}.")
 

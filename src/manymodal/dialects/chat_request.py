@@ -10,7 +10,7 @@ from manymodal.core.request import Chat, Message, Request, Role, ToolCall, ToolC
 from manymodal.dialects.body import Fields, Items
 from manymodal.dialects.content import ContentPart, PixelBounds, as_parts, check_media_count
 from manymodal.dialects.generation import MAX_ALTERNATIVES, GenerationBody
-from manymodal.dialects.reasoning import Effort, reasoning_controls
+from manymodal.dialects.reasoning import Effort, ReasoningOptions, reasoning_controls
 from manymodal.dialects.tools import checked_tools, openai_tool_choice
 
 _ROLES: dict[str, Role] = {"developer": "system", "function": "tool"}
@@ -72,6 +72,8 @@ class ChatBody(GenerationBody, PixelBounds):
     function_call: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    reasoning: ReasoningOptions = ReasoningOptions()
+    enable_thinking: bool = True
     thinking_token_budget: int | None = Field(None, ge=0)
     truncation: Literal["auto", "disabled"] = "disabled"
     add_generation_prompt: bool = True
@@ -87,9 +89,8 @@ class ChatBody(GenerationBody, PixelBounds):
             raise InvalidRequest(f"{name} must be at least 1 in a chat.", name)
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs 'logprobs': true.", "top_logprobs")
-        budget, variables = reasoning_controls(
-            self.reasoning_effort, self.thinking_token_budget, self.chat_template_kwargs
-        )
+        effort = (self.reasoning_effort or self.reasoning.effort) if self.enable_thinking else "none"
+        budget, variables = reasoning_controls(effort, self.thinking_token_budget, self.chat_template_kwargs)
         logprobs = self.top_logprobs if self.logprobs else None
         options = self._choice_options(max_tokens=self.token_limit, logprobs=logprobs, reasoning_budget=budget)
         bounds = self.mm_processor_kwargs.over(self)

@@ -125,7 +125,7 @@ def check_media_count(chat: Chat) -> None:
 def as_parts(content: Any) -> Any:
     if not isinstance(content, str | list):
         raise ValueError("Input should be a string or a list of parts")
-    if isinstance(content, list) and len(content) > limits.PARTS_IN_A_MESSAGE:
-        raise ValueError(f"There are {len(content)} parts; the limit is {limits.PARTS_IN_A_MESSAGE}")
+    if isinstance(content, list) and len(content) > limits.PARTS:
+        raise ValueError(f"There are {len(content)} parts; the limit is {limits.PARTS}")
     parts = [content] if isinstance(content, str) else content
     return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]

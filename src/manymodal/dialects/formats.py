@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic_core import from_json
 
+from manymodal.core import limits
 from manymodal.core.errors import InvalidRequest
 from manymodal.core.request import OutputFormat
 from manymodal.dialects.body import Fields
@@ -14,6 +15,8 @@ _ANY_OBJECT = {"type": "object"}
 
 
 def _parsed(value: Any) -> Any:
+    if isinstance(value, str) and len(value) > limits.SCHEMA_BYTES:
+        raise ValueError(f"It takes {len(value)} bytes; the limit is {limits.SCHEMA_BYTES}")
     return from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
 
 

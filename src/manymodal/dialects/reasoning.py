@@ -3,9 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from manymodal.dialects.body import Fields
+
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
+
+
+class ReasoningOptions(Fields):
+    effort: Effort | None = None
 
 
 def reasoning_controls(

@@ -22,6 +22,7 @@ from manymodal.engines.worker import Job, WorkerEngine, deliver, failure
 
 CONSTRAINT_KEY = "manymodal_constraint"
 
+_SHAPES = ("num_patches", "image_grid_thw", "video_grid_thw")  # vLLM reads these on the host
 _ADVICE = "Its own log, above, has the cause. --engine batched may serve this model"
 
 
@@ -70,9 +71,7 @@ def _engine_input(prompt: Prompt, media: Sequence[MediaInput], dtype: torch.dtyp
             if name in one.concatenated:
                 config = mm.MultiModalFieldConfig.flat_from_sizes(one.kind, torch.tensor([len(tensor)]))
             else:
-                config, tensor = mm.MultiModalFieldConfig.batched(one.kind, keep_on_cpu=tensor.ndim < 2), tensor[None]
-                if name == "feature_attention_mask":
-                    config = mm.MultiModalFieldConfig.batched(one.kind)
+                config, tensor = mm.MultiModalFieldConfig.batched(one.kind, keep_on_cpu=name in _SHAPES), tensor[None]
             (fields[name],) = config.build_elems(name, tensor)
         items[one.kind].append(mm.MultiModalKwargsItem(fields))
         hashes[one.kind].append(one.span.key.hex())
@@ -105,14 +104,19 @@ class VllmEngine(WorkerEngine):
         self._media_inputs = media_inputs
         self._running: dict[Job, Future[None]] = {}
         self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="vllm client", daemon=True).start()
+        threading.Thread(target=self._run_loop, name="vllm client", daemon=True).start()
         self.choices_at_once = max(1, arguments["max_num_seqs"] // 2)
         self.description = f"device {device}, {arguments['dtype']}, kernels from vLLM {vllm.__version__}"
         super().__init__(arguments["max_model_len"], stall_timeout, "vllm")
         self._wake()
 
+    def _run_loop(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # it ends the tasks that vLLM leaves
+            runner.get_loop().run_forever()
+
     def load(self) -> EngineLoad:
-        return EngineLoad(running=self._vllm.get_num_unfinished_requests())
+        engine = getattr(self, "_vllm", None)
+        return EngineLoad(running=engine.get_num_unfinished_requests() if engine else 0)
 
     def close(self, reason: str = "The model has been shut down.") -> None:
         super().close(reason)
@@ -140,6 +144,7 @@ class VllmEngine(WorkerEngine):
         self._reset()
         self._vllm.shutdown()
         self._loop.call_soon_threadsafe(self._loop.stop)
+        del self._vllm
 
     async def _run(self, job: Job, given: Any) -> None:
         try:

@@ -1,6 +1,6 @@
 """The three-method contract that every request goes through, and what any causal model needs to meet it."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -164,7 +164,9 @@ class Family:
     def render(self, chat: Chat) -> str:
         if self.template is None:
             raise Unsupported("This model has no chat template. Send it a prompt at /v1/completions.", "messages")
-        return self.template.render(chat)
+        rendered = self.template.render(chat)
+        self._refuse_if_vast([self.controls.unescape(rendered)], "messages")  # templates choose which thoughts to keep
+        return rendered
 
     def read_grounding(self, text: str, picture_size: tuple[int, int]) -> Mapping[str, Any] | None:
         """The boxes and the action in a reply, for a family whose prompts give a `picture_size`."""
@@ -211,10 +213,13 @@ class Family:
                 f"Model option {fault['loc'][0]}: {fault['msg']}. This family's options: {known}."
             ) from error
 
+    def _refuse_if_vast(self, texts: Iterable[str], param: str) -> None:
+        if self.tokenizer.surely_exceeds(texts, self.context_length):
+            raise ContextLengthExceeded(self.context_length, 2 * self.context_length, param, exact=False)
+
     def _build_prompt(self, request: Request) -> Prompt:
         given, param, limit = request.input, request.input_param, self.context_length
-        if self.tokenizer.surely_exceeds(given.texts(), limit):
-            raise ContextLengthExceeded(limit, 2 * limit, param, exact=False)
+        self._refuse_if_vast(given.texts(), param)
         if isinstance(given, Chat):
             chat = self._checked(given)
             if chat.involves_tools:

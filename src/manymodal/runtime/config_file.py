@@ -1,6 +1,7 @@
 """Reads the YAML file as it was meant, and remembers the line of each key for error messages."""
 
 import codecs
+import re
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,8 @@ class ConfigFile:
             fix = "Use spaces, not tabs"
         elif line.lstrip().startswith("```"):
             fix = "Remove the ``` lines"
+        elif "*" in line:
+            fix = "Put a value that starts with * in quotes"
         else:
             fix = "Check the indentation, brackets and colons here and on the line before"
         return f"{self.path}, line {mark.line + 1}, is not valid YAML: {getattr(error, 'problem', '')}. {fix}."
@@ -69,9 +72,14 @@ class ConfigFile:
             return [self._read(item, (*place, index)) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._read_mapping(node, place)
+        if node.tag.startswith("!") or re.fullmatch(r"\$\{.*\}", node.value):
+            fix = "Variables are not expanded here. Leave the key out, and set its MANYMODAL_ variable"
+            raise LoadError(f"{self.locate(place)}: {place[-1] if place else 'the file'}: {fix}.")
+        if node.tag.endswith(":null") and place and str(place[-1]).endswith("_key"):  # it would leave the door open
+            raise LoadError(f"{self.locate(place)}: {place[-1]} is empty. Put a key that starts with # in quotes.")
         if len(node.value) > 1 and node.value[0] + node.value[-1] in _CURLY_QUOTES:
             return node.value[1:-1]
-        return None if node.tag.endswith(":null") else node.value
+        return None if node.tag.endswith(":null") else node.value.strip()
 
     def _read_mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
         merged: dict[str, Any] = {}

@@ -24,6 +24,10 @@ def _listed(value: Any) -> Any:
     return json.loads(value) if value.startswith("[") else [item.strip() for item in value.split(",")]
 
 
+def _expanded(path: Any) -> Any:
+    return Path(path).expanduser() if isinstance(path, str | Path) else path
+
+
 Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
 
 
@@ -59,7 +63,7 @@ class ModelSettings(BaseModel):
     max_num_queued_reqs: PositiveInt = 1024
     kv_cache_memory_bytes: Size | None = None
     stall_timeout: Seconds = 600
-    idle_timeout: Seconds | None = None
+    idle_timeout: Annotated[Seconds | None, BeforeValidator(lambda x: None if x in ("never", "0", 0) else x)] = None
 
     # These count only on a cluster.
     replicas: int = Field(1, ge=0)
@@ -115,7 +119,7 @@ class Settings(BaseSettings, ModelSettings):
     admin_key: str | None = Field(None, min_length=1, repr=False)
     allowed_origins: Annotated[Names, NoDecode] = []
     allow_private_media: bool = False
-    allowed_local_media_path: DirectoryPath | None = None
+    allowed_local_media_path: Annotated[DirectoryPath | None, BeforeValidator(_expanded)] = None
 
     request_timeout: Seconds = 3600
     load_timeout: Seconds = 600

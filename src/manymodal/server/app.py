@@ -68,7 +68,7 @@ def create_app(catalog: Catalog) -> ASGIApp:
     install_error_handlers(api)
 
     app: ASGIApp = RequireKeys(LimitBodies(api), settings)
-    if origins := settings.allowed_origins:
+    if origins := [origin.rstrip("/") for origin in settings.allowed_origins]:
         app = CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=_EXPOSED_HEADERS)
     return KeepRecords(app, api.state.metrics, with_bodies=settings.enable_log_requests)
 

@@ -96,7 +96,7 @@ class ChatTemplate:
         if "probe_result" in history and "probe_declared" in self._probe(Chat(_PROBE_TOOL_USE[:1], (_PROBE_TOOL,))):
             for syntax in (TAGGED, DEEPSEEK):
                 reader = ReplyReader(Reading("none", syntax.name, frozenset({"probe_called"})))
-                if CallArguments('{"x": "y"}', Usage()) in reader.feed(history, Usage(), final=True):
+                if CallArguments('{"x": "y"}', Usage(), True) in reader.feed(history, Usage(), final=True):
                     return syntax
         return None
 

@@ -65,11 +65,12 @@ class Tokenizer:
 
     def surely_exceeds(self, texts: Iterable[str], tokens: int) -> bool:
         """Tokenizing takes about 200 bytes a character, so a vast text is sized up in slices first."""
+        texts = list(texts)
+        if sum(map(len, texts)) > limits.PROMPT_CHARACTERS:
+            return True
         text = "".join(texts)
         if len(text) <= _SLICE_CHARACTERS * 4:
             return False
-        if len(text) > limits.PROMPT_CHARACTERS:
-            return True
         slices = (text[start : start + _SLICE_CHARACTERS] for start in range(0, len(text), _SLICE_CHARACTERS))
         counts = itertools.accumulate(len(self.encode(part)) for part in slices)
         return any(count > 2 * tokens for count in counts)

@@ -25,11 +25,14 @@ class _Leaf(Fields):
     source: Source | None = None
     title: str | None = None
     context: str | None = None
+    tool_name: str | None = None
 
     def part(self, where: str) -> Part:
         source = self.source.type if self.source else None
         if self.type == "text" and self.text is not None:
             return self.text
+        if self.type == "tool_reference" and self.tool_name:
+            return f"{self.tool_name}\n"
         if self.source and self.type == "image" and source in ("base64", "url"):
             return ImagePart(self.source.url if source == "url" else f"data:;base64,{self.source.data}", where)
         if self.source and self.type == "document" and source == "text":

@@ -95,8 +95,8 @@ class MessagesReply(Reply):
             return frames
         text = event.text
         if isinstance(event, CallArguments):
-            if not self._pieces and not text.startswith("{"):
-                text = json.dumps({"arguments": text})
+            if event.is_whole:
+                text = json.dumps(_as_input(text, whole=True), ensure_ascii=False)
         elif not self._is_in(kind := "thinking" if isinstance(event, Reasoning) else "text"):
             frames += self._open({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {}))
         self._pieces.append(text)

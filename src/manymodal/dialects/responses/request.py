@@ -11,20 +11,16 @@ from manymodal.dialects.body import Fields, Items
 from manymodal.dialects.content import check_media_count
 from manymodal.dialects.formats import ResponseFormat
 from manymodal.dialects.generation import MAX_ALTERNATIVES, SamplingBody
-from manymodal.dialects.reasoning import Effort, reasoning_controls
+from manymodal.dialects.reasoning import ReasoningOptions, reasoning_controls
 from manymodal.dialects.responses.items import Item, as_items, to_messages
 from manymodal.dialects.responses.store import ResponseStore, weight
 from manymodal.dialects.responses.tools import Toolbox
-from manymodal.dialects.tools import openai_tool_choice
+from manymodal.dialects.tools import check_size, openai_tool_choice
 
 
 class TextOptions(Fields):
     format: ResponseFormat = ResponseFormat(type="text")
     verbosity: Literal["medium"] = "medium"
-
-
-class ReasoningOptions(Fields):
-    effort: Effort | None = None
 
 
 @dataclass(frozen=True)
@@ -71,6 +67,8 @@ class ResponsesBody(SamplingBody):
         return list(stored.conversation), stored.size
 
     def translate(self, earlier: list[Item], earlier_size: int) -> Exchange:
+        check_size(self.tools, "tools")  # as they were sent, since the reply repeats them
+        check_size(self.tool_choice, "tool_choice")
         toolbox = Toolbox(self.tools)
         placed = [("previous_response_id", item) for item in earlier]
         placed += [(f"input[{index}]", item) for index, item in enumerate(self.input)]

@@ -26,6 +26,11 @@ def _as_function(tool: Json, name: str) -> Json:
     return function_tool({"name": name, "description": description.strip(), "parameters": _FREE_TEXT})
 
 
+def _within(namespace: Json, member: Json) -> Json:
+    described = (str(tool["description"]) for tool in (namespace, member) if tool.get("description"))
+    return member | {"description": "\n".join(described) or None}
+
+
 class Toolbox:
     def __init__(self, tools: Sequence[Json]) -> None:
         self.ignored: list[str] = []
@@ -39,7 +44,7 @@ class Toolbox:
                 if member["type"] not in ("function", "custom"):
                     self.ignored.append(member["type"])
                 elif isinstance(member.get("name"), str):
-                    found.append((member, namespace))
+                    found.append((_within(tool, member) if namespace else member, namespace))
                 else:
                     raise InvalidRequest(f"tools[{index}] needs a 'name' beside its 'type'.", "tools")
 

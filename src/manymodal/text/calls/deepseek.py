@@ -61,7 +61,7 @@ class DeepseekMarkers(CallSyntax):
             while (yield from self._read_call(text, out, reading)):
                 if reading.one_call:
                     return
-            if out.calls == earlier_calls:
+            if out.calls == earlier_calls and not reading.calls_enforced:
                 out.add_text(_ALL_BEGIN)
             else:
                 yield from text.skip_space()
@@ -76,6 +76,9 @@ class DeepseekMarkers(CallSyntax):
             out.add_call(*call)
         else:
             text.at = start
+            if reading.calls_enforced and text.cut_short:  # the start of a call that was never named
+                text.at = len(text.text)
+                return False
         return text.at > start
 
     def _read_whole(self, text: Scanner, reading: Reading) -> Step[tuple[str, str] | None]:

@@ -2,16 +2,23 @@
 
 from manymodal.core.sampling import Reading
 from manymodal.text.calls.scanner import Scanner, Step
-from manymodal.text.calls.syntax import CallSyntax
+from manymodal.text.calls.syntax import CallSyntax, dump_arguments, load_object
 from manymodal.text.calls.transcript import Transcript
 
-THOUGHT, OBSERVATION = "Thought:", "Observation:"
+THOUGHT, OBSERVATION = "Thought:", "\nObservation:"
 ACTION, INPUT, FINAL = "\nAction:", "\nAction Input:", "\nFinal Answer:"
+
+
+def _tidied(arguments: str) -> str:
+    """As proper JSON if it nearly is, and otherwise as written."""
+    parsed = load_object(arguments)
+    return (None if parsed is None else dump_arguments(parsed)) or arguments
 
 
 class ReAct(CallSyntax):
     opener = separator = ACTION
     tail = ""
+    opener_at_the_start = r"\s*Action:"
 
     def __init__(self, *, resumed: bool) -> None:
         """After an observation the prompt has begun the next thought, and the reply resumes it."""
@@ -76,6 +83,6 @@ class ReAct(CallSyntax):
         if marker is None and text.cut_short:
             return marker, False
         out.add_text(thought)
-        out.add_call(name.strip(), arguments.strip() or "{}")
+        out.add_call(name.strip(), _tidied(arguments.strip() or "{}"))
         # A thought here can only be about a result that the model has not seen.
         return (FINAL if marker == f"\n{THOUGHT}" else marker), True

@@ -8,7 +8,7 @@ from manymodal.core.events import CallArguments, CallStart, Event, Finish, Reaso
 from manymodal.core.request import Chat
 from manymodal.core.sampling import Reading
 from manymodal.text.calls.deepseek import DeepseekMarkers
-from manymodal.text.calls.react import ReAct
+from manymodal.text.calls.react import OBSERVATION, ReAct
 from manymodal.text.calls.scanner import Scanner
 from manymodal.text.calls.syntax import CallSyntax
 from manymodal.text.calls.tagged import Tagged
@@ -49,9 +49,16 @@ class ReplyReader:
             if kind == "text":
                 events.append(Text(piece, (), usage))
             else:
-                events.append(CallStart(piece, usage) if kind == "call" else CallArguments(piece, usage))
+                events.append(
+                    CallStart(piece, usage) if kind == "call" else CallArguments(piece, usage, kind != "arguments")
+                )
         self._out.pieces.clear()
         return events
+
+
+def _comes_after_a_call(stop: str | None) -> bool:
+    """ReAct clients send the marker that ends an action as a stop string of their own."""
+    return stop is None or stop.strip().startswith(OBSERVATION.strip("\n:"))
 
 
 async def read_reply(events: AsyncGenerator[Event, None], reading: Reading) -> AsyncGenerator[Event, None]:
@@ -59,7 +66,7 @@ async def read_reply(events: AsyncGenerator[Event, None], reading: Reading) -> A
     async with aclosing(events):
         async for event in events:
             if isinstance(event, Finish):
-                cut_short = event.reason == "length" or event.stop_string is not None
+                cut_short = event.reason == "length" or not _comes_after_a_call(event.stop_string)
                 for found in reader.feed("", event.usage, final=True, cut_short=cut_short):
                     yield found
                 yield replace(event, reason="length") if reader.inside_call else event

@@ -39,6 +39,7 @@ class CallSyntax(ABC):
     tail: str
     separator: str
     closer = ""
+    opener_at_the_start = ""  # a pattern, if the reader takes another spelling there
     lead_in = ""  # written before the opener when a call is forced
     answer_lead_in = ""  # written before a formatted answer
     markers: tuple[str, ...] = ()  # tokens that the reader must see, even if they are flagged special

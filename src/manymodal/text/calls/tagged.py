@@ -45,6 +45,8 @@ class Tagged(CallSyntax):
                 yield from text.until(_CLOSE)
             elif call := (yield from self._read_whole(text, reading)):
                 out.add_call(*call)
+            elif reading.calls_enforced and text.cut_short:  # the start of a call that was never named
+                return
             else:
                 text.at = start
                 out.add_text(_OPEN)

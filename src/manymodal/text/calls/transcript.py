@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Piece = tuple[Literal["text", "call", "arguments"], str]
+Piece = tuple[Literal["text", "call", "arguments", "whole arguments"], str]
 
 
 class Transcript:
@@ -35,7 +35,7 @@ class Transcript:
 
     def add_call(self, name: str, arguments: str) -> None:
         self.start_call(name)
-        self.add_arguments(arguments)
+        self.pieces.append(("whole arguments", arguments))
 
     def close(self) -> None:
         if self._space and not self._after_call:

@@ -68,7 +68,8 @@ def calls_grammar(
     if otherwise == "text":
         # Where a separator holds the opener, the text between calls covers it.
         more = f"({separator} call)*" * (parallel and syntax.opener not in syntax.separator)
-        rules += [f"start: (opened call {more} {closer})* TEXT", f"opened[lazy]: TEXT {opener}", _ANY_TEXT]
+        other = f" | /{syntax.opener_at_the_start}/" if syntax.opener_at_the_start else ""
+        rules += [f"start: (opened call {more} {closer})* TEXT", f"opened[lazy]: TEXT {opener}{other}", _ANY_TEXT]
         return _whole(rules, *parts)
     # A line break may be the start of another call or of chatter, so the reply can end after one too.
     more = f"({separator} call)*" * parallel
