@@ -97,6 +97,7 @@ class VllmEngine(WorkerEngine):
 
         # With its processor's cache on, vLLM would expect to have seen every picture before.
         ours = {"disable_log_stats": True, "generation_config": "vllm", "mm_processor_cache_gb": 0}
+        ours["mm_device_do_normalize"] = False  # our pixels are normalised already
         try:
             self._vllm = AsyncLLM.from_engine_args(vllm.AsyncEngineArgs(**arguments, **ours))
         except Exception as error:

@@ -1,5 +1,7 @@
 """Matrices quantized by bitsandbytes, for the plain and CUDA kernels."""
 
+import logging
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,9 @@ from manymodal.kernels.plain import Product
 FOUR_BIT_TYPE = "nf4"
 OUTLIER_THRESHOLD = 6.0
 BYTES_PER_WEIGHT = {"bnb-4bit": 0.5 + 4 / 64, "bnb-8bit": 1.0}
+
+# It would warn at every 8-bit product that it rounds the inputs to float16.
+logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
 
 
 def quantized_product(name: str, weight: Tensor) -> Product:

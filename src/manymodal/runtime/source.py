@@ -79,7 +79,9 @@ class ModelSource:
             if lack:
                 log.warning("%s goes to the reference engine: the batched one does not support %s.", name, lack)
             loader = EngineLoader(family, self.entry, self._settings, footprint, self._dtype(family, device))
-            return ServedModel(name, family, loader.load(engine))
+            model = ServedModel(name, family, loader.load(engine))
+            hardware.release_memory()  # the copies that reading and packing made
+            return model
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
