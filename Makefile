@@ -10,7 +10,7 @@ run: .venv/installed
 	$(BIN)/manymodal serve $(or $(MODEL),--config configs/default.yaml) $(ARGS)
 
 test: .venv/installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-vllm: .venv-vllm/installed
 	VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo .venv-vllm/vllm/bin/pytest tests/on_vllm $(ARGS)

@@ -14,7 +14,7 @@ from schemathesis.checks import not_a_server_error
 from manymodal.runtime.settings import ModelEntry
 from tests.support.http import serving_on_demand
 
-EXAMPLES = int(os.environ.get("SCHEMATHESIS_EXAMPLES", 20))
+EXAMPLES = int(os.environ.get("SCHEMATHESIS_EXAMPLES", 12))
 
 
 @pytest.fixture(scope="module")

@@ -73,7 +73,7 @@ def test_images_stay_in_their_places_across_turns_and_tool_results(api):
 
 def test_too_many_parts_are_refused_before_any_is_decoded(api):
     broken = {"type": "image_url", "image_url": "data:,"}
-    assert "the limit is 64" in error_of(api.post(messages=[user([broken] * 65)]))["message"]
+    assert "the limit is 256" in error_of(api.post(messages=[user([broken] * 257)]))["message"]
 
 
 @pytest.mark.parametrize(("frames", "pairs"), [(1, 1), (3, 2), (4, 2)])

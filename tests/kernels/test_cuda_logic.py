@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 import manymodal
 from manymodal.core.errors import InsufficientMemory
+from manymodal.engines import worker
 from manymodal.kernels import cuda
 from manymodal.kernels.interface import NO_TOKEN, Attention, Draw, Heads, Segment
 from manymodal.kernels.plain import PlainKernels
@@ -18,6 +21,7 @@ from manymodal.runtime.placement import place_layers
 from manymodal.runtime.settings import ModelEntry, Settings
 from manymodal.runtime.source import ModelSource
 from tests.support.cases import ALL, assert_cases_pass, suite_of
+from tests.support.scripted import ScriptedEngine
 
 CPU, GIB = torch.device("cpu"), 1 << 30
 twin = PlainKernels(CPU, torch.float32)
@@ -68,9 +72,17 @@ def fused_on_the_cpu(monkeypatch):
     monkeypatch.setattr(cuda, "fused_attention", fused)
 
 
+@pytest.mark.parametrize("keys_at_once", [22, 999])
 @pytest.mark.parametrize("kind", SPECS)
-def test_sequences_are_packed_rightly_for_the_fused_kernel(fused_on_the_cpu, kind):
+def test_sequences_are_packed_rightly_for_the_fused_kernel(fused_on_the_cpu, monkeypatch, kind, keys_at_once):
+    monkeypatch.setattr(cuda, "_KEYS_AT_ONCE", keys_at_once)
     assert attention_error(cuda.CudaKernels(CPU, torch.float32), kind) < 1e-5
+
+
+def test_many_rows_go_through_a_matrix_in_blocks():
+    weight, x, program = torch.randn(5, 7), torch.randn(9000, 7), twin.program(9000)
+    program.linear("x", "y", twin.matrix(weight))
+    torch.testing.assert_close(program.run({"x": x}), x @ weight.T)
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -149,4 +161,30 @@ def test_the_cache_fills_one_gpu_up_to_the_utilization(two_gpus, tiny_text):
     settings = Settings(models=[entry], gpu_memory_utilization=0.5)
     family = ModelSource(entry, settings).load_family()
     need = footprint.measure(family, entry, settings, torch.device("cuda"), torch.float32, "batched")
-    assert (need.total, need.budget) == (5 << 20, 10 << 20)
+    assert (need.total, need.budget, need.workspace) == (5 << 20, 10 << 20, (5 << 20) // 7)
+
+
+@pytest.mark.parametrize(("gpu", "layers", "layer"), [(15, 28, 0.43), (16, 28, 0.43), (24, 48, 0.51), (12, 32, 0.4)])
+def test_a_model_that_is_measured_to_fit_two_gpus_can_be_placed(monkeypatch, tiny_text, gpu, layers, layer):
+    rest, sizes, device = int(3.3 * GIB), [int(layer * GIB)] * layers, torch.device("cuda")
+    monkeypatch.setattr(hardware, "default_budgets", lambda *_: [int(0.87 * gpu * GIB)] * 2)
+    monkeypatch.setattr(footprint, "weight_bytes", lambda *_: (rest, sizes))
+    family = SimpleNamespace(context_length=32768, cached_values_per_token=lambda: 28672)
+    entry = ModelEntry(model="large")
+    need = footprint.measure(family, entry, Settings(models=[entry]), device, torch.float16, "batched")
+    room = dict.fromkeys((0, 1), int(0.92 * gpu * GIB))
+    assert set(place_layers(rest, [size + need.cache // layers for size in sizes], room)[1]) == {0, 1}
+
+
+def test_a_lost_gpu_shows_as_a_fault(monkeypatch):
+    def fail():
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    monkeypatch.setattr(worker, "_cuda_is_lost", threading.Event())
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", fail)
+    engine = ScriptedEngine(16)
+    engine._uses_cuda = True
+    worker.failure(RuntimeError("broken"))
+    assert "restarting" in engine.fault()
+    engine.close()

@@ -32,7 +32,9 @@ def instruction_set(request):
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
 def kernels(request, instruction_set):
-    return native.NativeKernels(instruction_set, request.param)
+    kernels = native.NativeKernels(instruction_set, request.param)
+    kernels.threads = 2  # make test gives torch one
+    return kernels
 
 
 def noise(*shape):

@@ -1,9 +1,13 @@
 """transformers by itself, from messages to logprobs, as the standard to be held to."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import transformers as tf
 from PIL import Image
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from manymodal.core.request import Chat, ImagePart, Message
 from tests.support.pictures import data_url
@@ -17,6 +21,22 @@ def our_chat(parts):
     """One user turn, from strings and pictures."""
     ours = (ImagePart(data_url(part), "image") if isinstance(part, Image.Image) else part for part in parts)
     return Chat((Message("user", tuple(ours)),))
+
+
+class _ProductsInFloat32(TorchFunctionMode):
+    """A bfloat16 product sums in float32 and rounds its result. So does this, at full speed on any processor."""
+
+    PRODUCTS = (
+        torch.nn.functional.linear,
+        torch.nn.functional.conv2d,
+        torch.nn.functional.scaled_dot_product_attention,
+    )
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function not in self.PRODUCTS or args[0].dtype != torch.bfloat16:
+            return function(*args, **kwargs or {})
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, (args, kwargs))
+        return function(*args, **kwargs or {}).bfloat16()
 
 
 class Oracle:
@@ -57,8 +77,11 @@ class Oracle:
         scores = [float(logits[0].log_softmax(-1)[t]) for logits, t in zip(result.logits, tokens, strict=True)]
         return inputs["input_ids"][0].tolist(), tokens, scores
 
-    @torch.inference_mode()
     def score(self, parts, continuation):
+        with torch.inference_mode(), nullcontext() if torch.cpu._is_avx512_bf16_supported() else _ProductsInFloat32():
+            return self._score(parts, continuation)
+
+    def _score(self, parts, continuation):
         inputs = dict(self.inputs(parts))
         inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([continuation])], dim=1)
         del inputs["attention_mask"]

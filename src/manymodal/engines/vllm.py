@@ -92,6 +92,8 @@ class VllmEngine(WorkerEngine):
     ) -> None:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # a fork would copy our threads' locks
+        os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # it needs nvcc, and seeded requests never use it
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # a GPU's default, which takes another kind of logits processor
         import vllm
         from vllm.v1.engine.async_llm import AsyncLLM
 

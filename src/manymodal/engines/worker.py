@@ -21,6 +21,7 @@ from manymodal.engines.turns import turns_at
 log = logging.getLogger(__name__)
 
 _DIED = "The model's worker has died. It will be loaded again."
+_cuda_is_lost = threading.Event()
 
 
 class Job:
@@ -52,9 +53,19 @@ def deliver(deliveries: Iterable[Delivery]) -> None:
             loop.call_soon_threadsafe(_put_all, batch)
 
 
+def _check_cuda() -> None:
+    """After some errors every later call fails too, for as long as the process lives."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        _cuda_is_lost.set()
+
+
 def failure(error: BaseException) -> ApiError:
     if not isinstance(error, InvalidRequest):  # which may quote the request
         log.error("A request failed in the model.", exc_info=error)
+        _check_cuda()
     return error if isinstance(error, ApiError) else GenerationFailed.because(error)
 
 
@@ -70,6 +81,7 @@ class WorkerEngine(ABC):
         self._open_jobs: set[Job] = set()
         self._last_progress: float | None = None  # None while idle
         self._turns = turns_at(device)
+        self._uses_cuda = device.startswith("cuda")
         self._closed = threading.Event()
         self._why_closed = _DIED
         self._thread = threading.Thread(target=self._work, name=f"{self.name} engine", daemon=True)
@@ -120,6 +132,8 @@ class WorkerEngine(ABC):
     def fault(self) -> str | None:
         if self._closed.is_set():
             return self._why_closed
+        if self._uses_cuda and _cuda_is_lost.is_set():
+            return "The GPU has failed in a way that only restarting the server mends."
         since = self._last_progress
         if since is not None and time.monotonic() - since > self._stall_timeout:
             return f"The model has made no progress for {self._stall_timeout:g} s (--stall-timeout)."

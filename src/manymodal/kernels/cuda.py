@@ -14,6 +14,7 @@ from manymodal.kernels.plain import Batch, PlainKernels, PlainProgram
 
 _ALIGNMENT = 8  # of a head's channels, for both fused kernels
 _WIDEST_FLASH_HEAD = 256
+_KEYS_AT_ONCE = 1 << 16
 _NO_MASK, _CAUSAL_FROM_BOTTOM_RIGHT = 0, 2
 
 
@@ -46,22 +47,44 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, packing: Packing,
     )[0][0]
 
 
-def _packing(batch: Batch, device: torch.device) -> Packing:
-    queries, keys = [s.rows for s in batch.segments], [s.past + s.rows for s in batch.segments]
-    starts = torch.tensor([[0, *itertools.accumulate(lengths)] for lengths in (queries, keys)], dtype=torch.int32)
-    query_starts, key_starts = starts.to(device, non_blocking=True)
-    return Packing(query_starts, key_starts, max(queries), max(keys))
+class _Group(NamedTuple):
+    queries: slice
+    keys: slice
+    packing: Packing
+
+
+def _groups(batch: Batch, device: torch.device) -> list[_Group]:
+    """Usually one. A prefix is gathered once for each sequence that shares it, so the keys can outgrow the cache."""
+    runs: list[list[tuple[int, int]]] = [[]]
+    for past, rows, _ in batch.segments:
+        if runs[-1] and past + rows + sum(keys for _, keys in runs[-1]) > _KEYS_AT_ONCE:
+            runs.append([])
+        runs[-1].append((rows, past + rows))
+    groups, first_query, first_key = [], 0, 0
+    for run in runs:
+        queries, keys = zip(*run, strict=True)
+        starts = torch.tensor([[0, *itertools.accumulate(lengths)] for lengths in (queries, keys)], dtype=torch.int32)
+        query_starts, key_starts = starts.to(device, non_blocking=True)
+        rows_of, keys_of = slice(first_query, first_query + sum(queries)), slice(first_key, first_key + sum(keys))
+        groups.append(_Group(rows_of, keys_of, Packing(query_starts, key_starts, max(queries), max(keys))))
+        first_query, first_key = rows_of.stop, keys_of.stop
+    return groups
+
+
+def _aligned(x: Tensor) -> Tensor:
+    return F.pad(x, (0, missing)) if (missing := -x.shape[-1] % _ALIGNMENT) else x.contiguous()
 
 
 class CudaProgram(PlainProgram):
     def _mix(self, queries: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
         """PyTorch's paged kernel needs pages of 256 tokens, so the batch's pages are gathered first."""
-        device, size = queries.device, spec.heads.size
-        slots, packing = batch.slots(device).every, batch.once(("packing", device), lambda: _packing(batch, device))
-        keys = cache.keys[slots]
-        parts = (queries, keys, keys if spec.heads.latent else cache.values[slots])
-        query, key, value = (F.pad(x, (0, -size % _ALIGNMENT)) if size % _ALIGNMENT else x.contiguous() for x in parts)
-        return fused_attention(query, key, value, packing, spec)[..., :size]
+        device, mixed = queries.device, []
+        for group in batch.once(("groups", device), lambda: _groups(batch, device)):
+            slots = batch.slots(device).every[group.keys]
+            key = _aligned(cache.keys[slots])
+            value = key if spec.heads.latent else _aligned(cache.values[slots])
+            mixed.append(fused_attention(_aligned(queries[group.queries]), key, value, group.packing, spec))
+        return (torch.cat(mixed) if len(mixed) > 1 else mixed[0])[..., : spec.heads.size]
 
 
 class CudaKernels(PlainKernels):

@@ -28,6 +28,8 @@ from manymodal.kernels.interface import (
 T = TypeVar("T")
 Product = Callable[[Tensor], Tensor]
 
+_ROWS_AT_ONCE = 4096
+
 
 def apply_norm(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
@@ -172,7 +174,14 @@ class PlainProgram(Program):
         norm = place_norm(norm, device)
 
         def op(batch: Batch) -> Tensor:
-            y = matrix.apply(apply_norm(batch.read(source, device), norm))
+            x = batch.read(source, device)
+            y = matrix.apply(apply_norm(x[:_ROWS_AT_ONCE], norm))
+            if len(x) > _ROWS_AT_ONCE:  # a large picture, whose intermediate results would take gigabytes
+                first, y = y, y.new_empty(len(x), y.shape[1])
+                y[:_ROWS_AT_ONCE] = first
+                for start in range(_ROWS_AT_ONCE, len(x), _ROWS_AT_ONCE):
+                    rows = slice(start, start + _ROWS_AT_ONCE)
+                    y[rows] = matrix.apply(apply_norm(x[rows], norm))
             return batch.read(target, device) + y if accumulate else y
 
         self._ops.append((target, op))

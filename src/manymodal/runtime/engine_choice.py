@@ -17,15 +17,17 @@ class EngineChoice(NamedTuple):
     batched_lacks: str | None = None  # why `auto` fell back to `reference`
 
 
-def choose_engine(family: Family, entry: ModelEntry, device: torch.device) -> EngineChoice:
+def choose_engine(
+    family: Family, entry: ModelEntry, device: torch.device, *, fits_one_gpu: bool = True
+) -> EngineChoice:
     vllm_only = None
     if entry.tensor_parallel_size > 1:
         vllm_only = "--tensor-parallel-size"
     elif entry.quantization in _ONLY_IN_VLLM:
         vllm_only = f"--quantization {entry.quantization}"
 
-    if entry.engine == "vllm" or (entry.engine == "auto" and (vllm_only or device.type == "cuda")):
-        if (obstacle := _obstacle_to_vllm(family, entry)) is None:
+    if entry.engine == "vllm" or (entry.engine == "auto" and (vllm_only or (device.type == "cuda" and fits_one_gpu))):
+        if (obstacle := _obstacle_to_vllm(family, entry, device)) is None:
             return EngineChoice("vllm")
         if entry.engine == "vllm":
             raise LoadError(f"{obstacle}, or use --engine auto.")
@@ -55,12 +57,14 @@ def _missing_from_batched(family: Family) -> str | None:
     return family.missing_batched_feature()
 
 
-def _obstacle_to_vllm(family: Family, entry: ModelEntry) -> str | None:
+def _obstacle_to_vllm(family: Family, entry: ModelEntry, device: torch.device) -> str | None:
     """A sentence that ends in advice, less its full stop."""
     if find_spec("vllm") is None:
         return "vLLM is not installed. Install manymodal with its extra, as in: pip install '.[vllm]'"
     if entry.quantization and entry.quantization not in _ONLY_IN_VLLM:
         return f"The vllm engine does not take {entry.quantization}. Choose one of {', '.join(_ONLY_IN_VLLM)}"
+    if device.index:
+        return "vLLM takes the first GPUs that it sees. Choose them with CUDA_VISIBLE_DEVICES"
     if not family.runs_on_vllm:
         return "The vllm engine cannot be given this family's prompts. Choose another model"
     from vllm import ModelRegistry

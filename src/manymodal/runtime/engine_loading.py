@@ -26,6 +26,7 @@ from manymodal.runtime.settings import ModelEntry, Settings
 
 log = logging.getLogger(__name__)
 
+_VLLM_SPARE_BYTES = 64 << 20
 # transformers' names for heads, routers, encoders and their projectors.
 _NOT_QUANTIZED = r".*\b(lm_head|gate|shared_expert_gate|visual|vision_\w+|audio_tower|connector|\w*projector)\b"
 
@@ -68,16 +69,9 @@ class EngineLoader:
             progress.update(size - progress.n)
 
         blocks = self.footprint.cache // model.decoder.bytes_per_block
-        if (capacity := blocks * BLOCK_TOKENS) < family.context_length:
-            if entry.max_model_len or not capacity:
-                raise LoadError(
-                    f"The KV cache holds {capacity} tokens, less than the context of {family.context_length}. "
-                    "Raise --kv-cache-memory-bytes or lower --max-model-len."
-                )
-            log.warning("%s: the context is limited to the %d tokens that its KV cache holds.", name, capacity)
-            family.context_length = capacity
+        self._fit_context_to(blocks * BLOCK_TOKENS)
         # On a CPU the products are at full speed by about a hundred rows, and more only make streams wait.
-        prefill = (256, 128) if self._device.type == "cpu" else (4096, 2048)
+        prefill = (256, 128) if self._device.type == "cpu" else (2048, 1024)
         return BatchedEngine(
             model,
             cache_blocks=blocks,
@@ -86,12 +80,24 @@ class EngineLoader:
             stall_timeout=entry.stall_timeout,
         )
 
+    def _fit_context_to(self, capacity: int) -> None:
+        family, name = self.family, self.entry.served_name
+        if capacity >= family.context_length:
+            return
+        if self.entry.max_model_len or not capacity:
+            raise LoadError(
+                f"The KV cache holds {capacity} tokens, less than the context of {family.context_length}. "
+                "Raise --kv-cache-memory-bytes or lower --max-model-len."
+            )
+        log.warning("%s: the context is limited to the %d tokens that its KV cache holds.", name, capacity)
+        family.context_length = capacity
+
     def _reference_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {}
         if self._device.type == "cuda":
             room = self._gpu_room()
             roomiest = max(room, key=room.__getitem__)
-            if len(room) == 1 or self.footprint.total <= room[roomiest]:
+            if len(room) == 1 or self.footprint.weights + self.footprint.cache <= room[roomiest]:
                 options["device_map"] = torch.device("cuda", roomiest)
             else:
                 options |= {"device_map": "auto", "max_memory": room}
@@ -130,6 +136,7 @@ class EngineLoader:
         from manymodal.engines.vllm import VllmEngine
 
         family, entry, device = self.family, self.entry, self._device
+        self._fit_context_to(self.footprint.cache // (family.cached_values_per_token() * self.dtype.itemsize))
         arguments: dict[str, Any] = {
             "model": str(family.checkpoint.folder),
             "dtype": str(self.dtype).removeprefix("torch."),
@@ -142,11 +149,8 @@ class EngineLoader:
             # For a checkpoint that is quantized already, vLLM finds the fastest kernel by itself.
             "quantization": None if "quantization_config" in family.checkpoint.config else entry.quantization,
         }
-        if device.type == "cuda":
-            share = hardware.share_of_gpus(self.footprint.total, entry.tensor_parallel_size)
-            arguments["gpu_memory_utilization"] = min(share, self.settings.gpu_memory_utilization)
-        if device.type != "cuda" or entry.kv_cache_memory_bytes:
-            arguments["kv_cache_memory_bytes"] = max(self.footprint.cache // entry.tensor_parallel_size, 64 << 20)
-        if device.type != "cuda":
-            arguments["gpu_memory_utilization"] = 0.01  # on a CPU it only checks that this share is free
+        # Given the cache's size, vLLM uses the share only to check that so much is free. It needs a spare block or two.
+        cache = self.footprint.cache // entry.tensor_parallel_size + _VLLM_SPARE_BYTES
+        share = hardware.share_of_gpus(self.footprint.total, entry.tensor_parallel_size) if device.type == "cuda" else 0
+        arguments |= {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": min(max(share - 0.05, 0.01), 1)}
         return VllmEngine(arguments, family.vllm_media, device=device, stall_timeout=entry.stall_timeout)

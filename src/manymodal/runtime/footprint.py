@@ -23,10 +23,11 @@ class Footprint:
     cache: int
     device: str  # "cuda" stands for all the GPUs
     budget: int  # for all the models on that device
+    workspace: int = 0
 
     @property
     def total(self) -> int:
-        return self.weights + self.cache
+        return self.weights + self.cache + self.workspace
 
 
 def weight_bytes(family: Family, dtype: torch.dtype, quantization: str | None) -> tuple[int, list[int]]:
@@ -47,24 +48,29 @@ def measure(
 ) -> Footprint:
     """Raises if the model would not fit even alone."""
     rooms = hardware.default_budgets(device, settings.gpu_memory_utilization)
+    if engine == "vllm":  # it takes the first GPUs
+        rooms = rooms[: entry.tensor_parallel_size]
     budget = settings.memory_budget or sum(rooms)
     rest, layers = weight_bytes(family, dtype, entry.quantization)
     weights = rest + sum(layers)
     block = family.cached_values_per_token() * dtype.itemsize * BLOCK_TOKENS
     one_context = blocks_for(family.context_length) * block
+    least = one_context if entry.max_model_len else min(one_context, blocks_for(_SHORTEST_CONTEXT) * block)
+    reach, workspace = budget, 0
+    if device.type == "cuda":  # a larger cache is no reason to use more GPUs
+        count = len(rooms) if engine == "vllm" else _devices_for(weights + least, rooms)
+        reach = min(budget, sum(sorted(rooms)[-count:]))
+        workspace = count * gpu_workspace(min(rooms))
+        if count > 1 and layers:  # layers do not divide evenly, and accelerate keeps room for one more
+            workspace += count * reach // len(layers)
+
     if engine == "reference":
-        least = cache = one_context
+        cache = max(min(one_context, reach - weights - workspace), least)  # it grows only as far as a request goes
     elif entry.kv_cache_memory_bytes:
         least = cache = entry.kv_cache_memory_bytes
     else:
-        can_shrink = engine == "batched" and not entry.max_model_len
-        least = min(one_context, blocks_for(_SHORTEST_CONTEXT) * block) if can_shrink else one_context
-        reach = budget
-        if device.type == "cuda":  # a larger cache is no reason to use more GPUs
-            fewest = max(entry.tensor_parallel_size, _devices_for(weights + least, rooms))
-            reach = min(budget, sum(sorted(rooms)[-fewest:]))
         wanted = max(_cache_share(budget, settings, device), one_context)
-        cache = max(min(wanted, entry.max_num_seqs * one_context, reach - weights), least)
+        cache = max(min(wanted, entry.max_num_seqs * one_context, reach - weights - workspace), least)
     if weights + least > budget:
         source = "--gpu-memory-utilization" if device.type == "cuda" else "the memory that was free at start-up"
         raise InsufficientMemory(
@@ -73,7 +79,12 @@ def measure(
             f"{'--memory-budget' if settings.memory_budget else source}. "
             "Raise the budget, or choose a smaller model, dtype or max_model_len, or a quantization."
         )
-    return Footprint(weights, cache, str(device), budget)
+    return Footprint(weights, cache, str(device), budget, min(workspace, budget - weights - cache))
+
+
+def gpu_workspace(room: int) -> int:
+    """What is kept free on a GPU for activations."""
+    return min(room // 7, 4 << 30)
 
 
 def _devices_for(size: int, rooms: list[int]) -> int:

@@ -17,7 +17,6 @@ from manymodal.core.errors import LoadError
 
 log = logging.getLogger(__name__)
 
-_VLLM_WORKSPACE = 3 << 30
 _CGROUP = Path("/sys/fs/cgroup")
 _USABLE_SHARE = 0.9  # the rest is for activations, media and the server itself
 
@@ -79,8 +78,8 @@ def gpu_room(device: torch.device, utilization: float) -> dict[int, int]:
 
 
 def share_of_gpus(size: int, count: int) -> float:
-    """The share of each of vLLM's GPUs that holds a model of this size, and its activations."""
-    return (size / count + _VLLM_WORKSPACE) / torch.cuda.mem_get_info(0)[1]
+    """The share of each of vLLM's GPUs that holds a model of this size."""
+    return size / count / torch.cuda.mem_get_info(0)[1]
 
 
 @cache

@@ -1,8 +1,9 @@
 """The steps from a model's entry to its running engine. Each blocks, and fails with one clear message."""
 
 import logging
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -12,15 +13,18 @@ from manymodal.families.registry import family_for
 from manymodal.media.fetch import FetchPolicy
 from manymodal.nn.weights import Weights
 from manymodal.runtime import hardware
-from manymodal.runtime.engine_choice import choose_engine
+from manymodal.runtime.engine_choice import EngineChoice, choose_engine
 from manymodal.runtime.engine_loading import EngineLoader
-from manymodal.runtime.footprint import Footprint, measure
+from manymodal.runtime.footprint import Footprint, gpu_workspace, measure, weight_bytes
 from manymodal.runtime.hub import Origin
 from manymodal.runtime.served import ServedModel
 from manymodal.runtime.settings import ModelEntry, Settings
 from manymodal.runtime.units import show_size
 
 log = logging.getLogger(__name__)
+
+# A load chooses its GPUs by what is free, so it must not start while another has yet to take its share.
+_PLACING_ON_GPUS = threading.Lock()
 
 
 class ModelSource:
@@ -64,7 +68,7 @@ class ModelSource:
             self._origin.fetch_weights(checkpoint)
             if not checkpoint.has_safetensors and not any(checkpoint.folder.glob("pytorch_model*.bin")):
                 raise LoadError(f"{checkpoint.folder} has no weights: {checkpoint.weight_files()[0]} is missing.")
-            engine = choose_engine(family, self.entry, device).name
+            engine = self._engine(family, device).name
             return measure(family, self.entry, self._settings, device, self._dtype(family, device), engine)
 
     def load(self, family: Family, footprint: Footprint) -> ServedModel:
@@ -75,11 +79,12 @@ class ModelSource:
                     f"{name} has {show_size(footprint.weights)} of weights, but only {show_size(free)} is free on "
                     f"{device} just now. Free some memory, or lower --memory-budget so that other models make way."
                 )
-            engine, lack = choose_engine(family, self.entry, device)
+            engine, lack = self._engine(family, device)
             if lack:
                 log.warning("%s goes to the reference engine: the batched one does not support %s.", name, lack)
             loader = EngineLoader(family, self.entry, self._settings, footprint, self._dtype(family, device))
-            model = ServedModel(name, family, loader.load(engine))
+            with _PLACING_ON_GPUS if device.type == "cuda" else nullcontext():
+                model = ServedModel(name, family, loader.load(engine))
             hardware.release_memory()  # the copies that reading and packing made
             return model
 
@@ -93,6 +98,11 @@ class ModelSource:
             reason = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
             kind = InsufficientMemory if hardware.is_out_of_memory(error) else LoadError
             raise kind(f"Cannot load {self.entry.model}. {' '.join(reason.split())}") from error
+
+    def _engine(self, family: Family, device: torch.device) -> EngineChoice:
+        room = hardware.default_budgets(device, self._settings.gpu_memory_utilization)[0]
+        rest, layers = weight_bytes(family, self._dtype(family, device), self.entry.quantization)
+        return choose_engine(family, self.entry, device, fits_one_gpu=rest + sum(layers) + gpu_workspace(room) < room)
 
     def _dtype(self, family: Family, device: torch.device) -> torch.dtype:
         stored = getattr(family.config, "dtype", None)
