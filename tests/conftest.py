@@ -15,6 +15,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, so that one worker is not left with it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_real_weights.py")
+
+
 def serving(*models):
     from tests.support.http import serving  # late, so that tests/gpu runs without the web stack
 

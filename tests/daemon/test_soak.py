@@ -142,7 +142,8 @@ def test_every_request_ends_rightly_and_nothing_leaks(miniature, monkeypatch, ca
             wait_until(lambda slot=slot: not slot.model or slot.model.engine.load().cache_blocks_used == 0)
         assert api.http.get("/ready").status_code == 200
         loads = sum(slot.loads["ok"] for slot in api.catalog)
-    early, late = statistics.median(resident[10:20]), statistics.median(resident[30:40])
+    quarter = len(resident) // 4
+    early, late = statistics.median(resident[quarter : 2 * quarter]), statistics.median(resident[-quarter:])
     print(f"{dict(outcomes)}; {loads} loads; resident MiB in the second quarter {early}, in the last {late}")
     assert outcomes.keys() >= {"right answer", "injected fault", "refusal", "disconnect", "stalled reader", "unload"}
     assert late <= 1.05 * early
