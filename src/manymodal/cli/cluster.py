@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import signal
 import threading
 from importlib.util import find_spec
@@ -63,5 +64,7 @@ def _serve(settings: Settings, port: int, cleanup: contextlib.ExitStack) -> None
     try:
         serve.run(built, name=_APPLICATION)
     except RuntimeError as error:
-        cause = next((line for line in reversed(str(error).splitlines()) if line.strip()), "")
-        raise LoadError(f"Ray could not start the models. {cause.partition('LoadError: ')[2] or cause}") from error
+        status = serve.status().applications.get(_APPLICATION)
+        reports = " ".join(deployment.message for deployment in status.deployments.values()) if status else ""
+        ours = re.search(r"LoadError: (.*)", reports)
+        raise LoadError(ours[1] if ours else f"Ray could not start the models. {error}") from error
