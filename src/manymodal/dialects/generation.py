@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 from manymodal.core import limits
 from manymodal.core.errors import Unsupported
 from manymodal.core.request import Options
+from manymodal.core.sampling_fields import SamplingFields
 from manymodal.dialects.body import Body, Fields
 from manymodal.dialects.formats import FormatFields
 
@@ -76,14 +77,7 @@ StopStrings = Annotated[
 ]
 
 
-class SamplingBody(Body):
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+class SamplingBody(SamplingFields, Body):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, max_length=limits.TOKEN_IDS_IN_AN_OPTION
     )

@@ -122,9 +122,9 @@ class Family:
         chat, answer, budget = request.input, request.options.output_format, request.options.reasoning_budget
         reading, syntax = Reading(formatted=answer is not None), self._native_calls or TAGGED
         if isinstance(chat, Chat):
-            prompt_end, _ = self.tokenizer.decode(prompt.token_ids[-_TOKENS_THAT_OPEN_A_REPLY:])
-            syntax = self.call_syntax(chat)
-            reading = plan_reading(chat, answer, syntax, thought_state(chat, prompt_end) if self._reasons else "none")
+            syntax, prompt_end = self.call_syntax(chat), prompt.token_ids[-_TOKENS_THAT_OPEN_A_REPLY:]
+            state = thought_state(chat, self.tokenizer.decode(prompt_end)[0]) if self._reasons else "none"
+            reading = plan_reading(chat, answer, syntax, state)
         return replace(sampling, reading=reading, constraint=self.constraints.compile(request, reading, syntax, budget))
 
     def build_streaming_iter(self, engine: Engine, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Event, None]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, DirectoryPath, Field, PositiveInt, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from manymodal.core.sampling_fields import SamplingFields
 from manymodal.runtime.units import Seconds, Size
 
 EngineName = Literal["auto", "batched", "reference", "vllm"]
@@ -31,18 +32,11 @@ def _expanded(path: Any) -> Any:
 Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
 
 
-class DefaultSampling(BaseModel):
+class DefaultSampling(SamplingFields):
     """Outranks the checkpoint's defaults, and yields to the request."""
 
     model_config = ConfigDict(extra="forbid")
 
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
     max_tokens: PositiveInt | None = None
 
 

@@ -100,16 +100,16 @@ class ModelSource:
             raise kind(f"Cannot load {self.entry.model}. {' '.join(reason.split())}") from error
 
     def _engine(self, family: Family, device: torch.device) -> EngineChoice:
+        if device.type != "cuda":
+            return choose_engine(family, self.entry, device)
         room = hardware.default_budgets(device, self._settings.gpu_memory_utilization)[0]
         rest, layers = weight_bytes(family, self._dtype(family, device), self.entry.quantization)
         return choose_engine(family, self.entry, device, fits_one_gpu=rest + sum(layers) + gpu_workspace(room) < room)
 
     def _dtype(self, family: Family, device: torch.device) -> torch.dtype:
         stored = getattr(family.config, "dtype", None)
-        if (
-            family.checkpoint.has_safetensors and "quantization_config" not in family.checkpoint.config
-        ):  # some configs do not say, and some are wrong
-            stored = Weights(family.checkpoint).stored_dtype()
+        if family.checkpoint.has_safetensors and "quantization_config" not in family.checkpoint.config:
+            stored = Weights(family.checkpoint).stored_dtype()  # some configs do not say, and some are wrong
         return hardware.choose_dtype(self.entry.dtype, stored, device)
 
 

@@ -51,11 +51,8 @@ class DeepseekMarkers(CallSyntax):
         return f"{_BEGIN}function{_SEP}{name}\n```json\n"
 
     def read(self, text: Scanner, out: Transcript, reading: Reading) -> Step[None]:
-        if reading.formatted:
-            if not (yield from text.take(_ALL_BEGIN)):
-                yield from text.until(sink=out.add_text)
-                return
-            text.at = 0
+        if reading.formatted and (yield from self._read_formatted_answer(text, out)):
+            return
         while (yield from text.until(_ALL_BEGIN, sink=out.add_text)):
             earlier_calls = out.calls
             while (yield from self._read_call(text, out, reading)):

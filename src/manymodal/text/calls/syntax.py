@@ -55,6 +55,14 @@ class CallSyntax(ABC):
         written = (self.head(call.name) + (call.arguments or "{}") + self.tail for call in calls)
         return self.opener + self.separator.join(written) + self.closer
 
+    def _read_formatted_answer(self, text: Scanner, out: Transcript) -> Step[bool]:
+        """A reply that does not open with a call is all answer, whatever markers it mentions."""
+        if (yield from text.take(self.opener)):
+            text.at = 0
+            return False
+        yield from text.until(sink=out.add_text)
+        return True
+
     def _read_enforced(self, text: Scanner, out: Transcript, reading: Reading) -> Step[bool]:
         """Stream a call that a grammar vouches for, from its head to the end of its arguments, if one comes."""
         for name in sorted(reading.tools):

@@ -34,11 +34,8 @@ class Tagged(CallSyntax):
         return f'\n{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
 
     def read(self, text: Scanner, out: Transcript, reading: Reading) -> Step[None]:
-        if reading.formatted:
-            if not (yield from text.take(_OPEN)):
-                yield from text.until(sink=out.add_text)
-                return
-            text.at = 0
+        if reading.formatted and (yield from self._read_formatted_answer(text, out)):
+            return
         while (yield from text.until(_OPEN, sink=out.add_text)):
             start = text.at
             if reading.calls_enforced and (yield from self._read_enforced(text, out, reading)):
