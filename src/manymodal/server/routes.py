@@ -126,6 +126,7 @@ async def _cards(slots: Sequence[Slot]) -> list[Json]:
             "max_model_len": known.context_length if (known := slot.known_description()) else None,
             "input_modalities": list(known.input_kinds) if known else None,
             "aliases": slot.entry.aliases,
+            "state": slot.state,
         }
         for slot in slots
     ]
