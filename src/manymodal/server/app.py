@@ -20,6 +20,7 @@ from manymodal.server.bodies import LimitBodies
 from manymodal.server.errors import install_error_handlers
 from manymodal.server.generation import SEND_SECONDS
 from manymodal.server.metrics import Metrics
+from manymodal.server.playground import routes as playground
 from manymodal.server.records import KeepRecords
 
 # Longer than clients keep an idle connection, so that we never close one just as it is reused.
@@ -65,6 +66,7 @@ def create_app(catalog: Catalog) -> ASGIApp:
     api.state.responses = ResponseStore(settings.response_store_bytes)
     api.include_router(routes.router)
     api.include_router(operator_routes.router)
+    api.include_router(playground.router)
     install_error_handlers(api)
 
     app: ASGIApp = RequireKeys(LimitBodies(api), settings)

@@ -9,6 +9,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from manymodal.core.errors import ApiError, Forbidden, Unauthorized
 from manymodal.runtime.settings import Settings
 from manymodal.server.errors import error_response
+from manymodal.server.playground import routes as playground
+
+# The playground holds no secret, and has to load before it can ask for the key.
+_OPEN_PATHS = playground.PATHS | {"/health"}
 
 
 def _carries(headers: Headers, key: str | None) -> bool:
@@ -31,7 +35,7 @@ class RequireKeys:
 
     def _refusal(self, path: str, headers: Headers) -> ApiError | None:
         api_key, admin_key = self._settings.api_key, self._settings.admin_key
-        if path == "/health" or _carries(headers, admin_key):
+        if path in _OPEN_PATHS or _carries(headers, admin_key):
             return None
         if path.startswith("/admin") and admin_key:
             return Unauthorized("This route needs the admin key. Send it as 'Authorization: Bearer KEY'.")
