@@ -89,4 +89,6 @@ def _announce(catalog: "Catalog", port: int) -> None:
     body = shlex.quote(json.dumps({"model": model.name, **question, "max_tokens": 64}))
     key = ' -H "Authorization: Bearer $MANYMODAL_API_KEY"' if settings.api_key else ""
     curl = f"  curl {url}/{route} -H 'Content-Type: application/json'{key} \\\n    -d {body}"
-    print("\n".join([*lines, "", "Try it:", "", curl, ""]), flush=True)
+    page = url.removesuffix("v1")
+    tries = [f"Open {page} in a browser, or try it here:", "", f"  manymodal chat --url {url}", curl]
+    print("\n".join([*lines, "", *tries, ""]), flush=True)

@@ -14,7 +14,7 @@ def read_flags(
     config: Annotated[Path | None, Option(envvar="MANYMODAL_CONFIG", help="A YAML file of these settings.")] = None,
     host: Annotated[str | None, Option(help="The address to listen on. [default: 127.0.0.1]")] = None,
     port: Annotated[int | None, Option(help="0 takes any free port. [default: 8000]")] = None,
-    api_key: Annotated[str | None, Option(help="Require this bearer key on every route but /health.")] = None,
+    api_key: Annotated[str | None, Option(help="Require this bearer key on all but /health and the page at /.")] = None,
     admin_key: Annotated[str | None, Option(help="The key for the /admin routes. [default: the API key]")] = None,
     memory_budget: Annotated[
         str | None, Option(help="For all weights and KV caches, such as 8GiB. [default: 90% of free memory]")

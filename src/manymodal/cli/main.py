@@ -1,17 +1,31 @@
 """The commands."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from manymodal.cli.flags import read_flags
+from manymodal.cli.terminal import CommandError, show_error
 from manymodal.core.errors import LoadError
+from manymodal.runtime.configure import load_settings
+from manymodal.runtime.settings import HubName
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _local_url() -> str:
+    return f"http://127.0.0.1:{os.environ.get('MANYMODAL_PORT') or 8000}"
+
+
+Url = Annotated[
+    str | None, Option(envvar="MANYMODAL_URL", help="The daemon's address. [default: http://127.0.0.1:8000]")
+]
 
 
 def _with_serving_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -28,8 +42,8 @@ def _with_serving_flags(command: Callable[..., None]) -> Callable[..., None]:
 def _errors_in_one_line() -> Iterator[None]:
     try:
         yield
-    except LoadError as error:
-        typer.echo(f"Error: {error}", err=True)
+    except (LoadError, CommandError) as error:
+        show_error(error)
         raise typer.Exit(1) from None
 
 
@@ -63,3 +77,64 @@ def cluster(
 
     with _errors_in_one_line():
         run_cluster(read_flags(**flags, replicas=replicas, max_replicas=max_replicas), address)
+
+
+@app.command()
+def chat(
+    message: Annotated[str | None, Argument(help="Ask this, after any piped input, and leave.")] = None,
+    model: Annotated[
+        str | None, Option("--model", "-m", help="A served model. [default: the first that takes the files]")
+    ] = None,
+    files: Annotated[
+        list[Path] | None, Option("--file", "-f", help="An image, audio, video or text file. May be repeated.")
+    ] = None,
+    low_detail: Annotated[bool, Option("--low-detail", help="Show images small, which is faster.")] = False,
+    system_prompt: Annotated[str | None, Option(help="A system message to start with.")] = None,
+    temperature: Annotated[float | None, Option(min=0, max=2, help="[default: the model's]")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="For each reply. [default: the rest of the context]")] = None,
+    url: Url = None,
+    api_key: Annotated[str | None, Option(envvar="MANYMODAL_API_KEY", help="The daemon's key, if it has one.")] = None,
+) -> None:
+    """Chat with a model on a running daemon."""
+    from manymodal.cli.chat import run_chat
+    from manymodal.cli.client import Client
+
+    options = {"temperature": temperature, "max_tokens": max_tokens}
+    with _errors_in_one_line():
+        client = Client(url or _local_url(), api_key)
+        run_chat(client, message, model, files or [], system_prompt, options, low_detail=low_detail)
+
+
+@app.command()
+def models(
+    url: Url = None,
+    api_key: Annotated[
+        str | None,
+        Option(envvar=["MANYMODAL_ADMIN_KEY", "MANYMODAL_API_KEY"], help="The daemon's admin key, or its API key."),
+    ] = None,
+) -> None:
+    """List a running daemon's models: loaded or not, engine and memory."""
+    from manymodal.cli.client import Client
+    from manymodal.cli.models import list_models
+
+    with _errors_in_one_line():
+        list_models(Client(url or _local_url(), api_key))
+
+
+@app.command()
+def pull(
+    models: Annotated[list[str] | None, Argument(metavar="[MODEL]...", help="Hub ids.")] = None,
+    config: Annotated[Path | None, Option(envvar="MANYMODAL_CONFIG", help="Pull this file's models.")] = None,
+    hub: Annotated[HubName | None, Option(help="Where model ids are looked up. [default: huggingface]")] = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
+    hf_token: Annotated[str | None, Option(help="For private and gated models. [default: HF_TOKEN]")] = None,
+) -> None:
+    """Download models, so that they can be served at once or offline."""
+    from manymodal.cli.pull import pull_models
+
+    flags = {"models": models or None, "hub": hub, "revision": revision, "hf_token": hf_token}
+    with _errors_in_one_line():
+        if not (models or config or os.environ.get("MANYMODAL_MODELS")):
+            raise CommandError("Name a model, such as: manymodal pull HuggingFaceTB/SmolLM2-360M-Instruct")
+        if not pull_models(load_settings(flags, config)):
+            raise typer.Exit(1)

@@ -1,0 +1,39 @@
+"""`manymodal models`: a table of what a daemon serves."""
+
+from manymodal.cli.client import Client, Json, KeyRefused
+from manymodal.cli.terminal import harmless, note
+from manymodal.runtime.units import show_size
+
+_TITLES = ["MODEL", "TASK", "INPUT", "CONTEXT", "STATE", "ENGINE", "MEMORY"]
+
+
+def _row(model: Json) -> list[str]:
+    weights, cache = model.get("weights_bytes"), model.get("kv_cache_bytes")
+    cells = [
+        model["id"],
+        model.get("task"),
+        ",".join(model.get("input_modalities") or ()),
+        model.get("max_model_len"),
+        model.get("state"),
+        model.get("engine"),
+        weights and show_size(weights) + (f" + {show_size(cache)} cache" if cache else ""),
+    ]
+    return [harmless(str(cell or "-")) for cell in cells]
+
+
+def list_models(client: Client) -> None:
+    cards = client.models()
+    try:
+        states = {state["id"]: state for state in client.model_states()}
+    except KeyRefused:
+        states = {}
+    models = [card | states.get(card["id"], {}) for card in cards]
+    rows = [_TITLES, *map(_row, models)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip(), flush=True)
+    for model in models:
+        if model.get("error"):
+            note(f"{model['id']}: {model['error']}")
+    if not states:
+        note("Engine and memory need the admin key. Give it with --api-key or MANYMODAL_ADMIN_KEY.")

@@ -1,0 +1,39 @@
+"""`manymodal pull`: downloads what serving a model would, and loads nothing."""
+
+import signal
+
+from manymodal.cli.terminal import show_error
+from manymodal.core.checkpoint import Checkpoint
+from manymodal.core.errors import LoadError
+from manymodal.runtime.hub import Origin
+from manymodal.runtime.settings import Settings
+from manymodal.runtime.units import show_size
+
+
+def _download(origin: Origin) -> Checkpoint:
+    checkpoint = origin.locate()
+    from manymodal.families.registry import family_for  # after a misspelt name has failed, since it imports torch
+
+    family_for(checkpoint)  # a model that cannot be served is refused before its weights
+    origin.fetch_weights(checkpoint)
+    if not checkpoint.has_safetensors and not any(checkpoint.folder.glob("pytorch_model*.bin")):
+        raise LoadError(f"It has no weights: {checkpoint.weight_files()[0]} is missing.")
+    return checkpoint
+
+
+def pull_models(settings: Settings) -> bool:
+    """False if any failed, which does not stop the rest."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # an orderly exit would wait for the download
+    is_complete = True
+    for entry in map(settings.completed, settings.models):
+        try:
+            folder = _download(
+                Origin(entry.model, entry.hub, entry.revision, settings.hf_token, settings.offline)
+            ).folder
+        except LoadError as error:
+            show_error(LoadError(f"Cannot pull {entry.model}. {error}"))
+            is_complete = False
+        else:
+            size = sum(file.stat().st_size for file in folder.iterdir() if file.is_file())
+            print(f"{entry.model} is ready: {show_size(size)} in {folder}", flush=True)
+    return is_complete
