@@ -12,9 +12,10 @@ from ray.serve.handle import DeploymentHandle
 
 from manymodal.cluster.routing import prefix_of
 from manymodal.core.errors import ApiError, Conflict, EngineUnavailable
-from manymodal.core.request import Request
+from manymodal.core.jobs import WrongModel
 from manymodal.runtime.catalog import Catalog
 from manymodal.runtime.progress import Progress
+from manymodal.runtime.served import AnyRequest, job_of
 from manymodal.runtime.settings import Settings
 from manymodal.runtime.slot import Slot
 from manymodal.runtime.source import ModelSource
@@ -32,13 +33,17 @@ class ClusterCatalog(Catalog):
         super().__init__([ModelSource(entry, settings) for entry in settings.models], settings)
         self._handles = handles
 
-    async def run(self, slot: Slot, requests: Sequence[Request]) -> AsyncGenerator[Progress, None]:
-        has_begun = False
+    async def run(self, slot: Slot, requests: Sequence[AnyRequest]) -> AsyncGenerator[Progress, None]:
+        job, has_begun = job_of(requests[0]), False
+        if (known := slot.known_description()) and job not in known.jobs:
+            raise await self._wrong_model(slot, known.jobs, job)
         for _ in range(_ATTEMPTS):
             response = self._handles[slot.name].options(stream=True).run.remote(requests, prefix=prefix_of(requests[0]))
             try:
                 while items := await self._next(slot, response, patient=has_begun):
                     for item in items:
+                        if isinstance(item, WrongModel):  # a replica knows of no other model
+                            raise await self._wrong_model(slot, item.jobs, job)
                         if isinstance(item, ApiError):
                             raise item
                         has_begun = True

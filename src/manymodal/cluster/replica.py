@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from manymodal.core.errors import ApiError, LoadError
-from manymodal.core.request import Request
 from manymodal.runtime.catalog import Catalog
 from manymodal.runtime.progress import Progress
+from manymodal.runtime.served import AnyRequest
 from manymodal.runtime.settings import ModelEntry, Settings
 from manymodal.runtime.source import ModelSource
 
@@ -30,7 +30,9 @@ class Replica:
     async def wake(self) -> None:
         """A call that makes Ray scale up from none."""
 
-    async def run(self, requests: Sequence[Request], *, prefix: str) -> AsyncGenerator[list[Progress | ApiError], None]:
+    async def run(
+        self, requests: Sequence[AnyRequest], *, prefix: str
+    ) -> AsyncGenerator[list[Progress | ApiError], None]:
         """All that is ready goes in one message, since messages are dear. `prefix` is for routing."""
         ready: asyncio.Queue[Progress | ApiError | None] = asyncio.Queue()
         work = asyncio.create_task(self._produce(requests, ready))
@@ -44,7 +46,7 @@ class Replica:
         finally:
             work.cancel()
 
-    async def _produce(self, requests: Sequence[Request], ready: asyncio.Queue[Progress | ApiError | None]) -> None:
+    async def _produce(self, requests: Sequence[AnyRequest], ready: asyncio.Queue[Progress | ApiError | None]) -> None:
         try:
             async with aclosing(self._catalog.run(self._slot, requests)) as progress:
                 async for step in progress:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from manymodal.core.request import Chat, Request, VideoPart
+from manymodal.runtime.served import AnyRequest
 
 # Long enough that a short system prompt does not send everybody to one place.
 _PREFIX_CHARACTERS = 512
@@ -30,7 +31,10 @@ def _opening(request: Request) -> Iterator[str]:
             return
 
 
-def prefix_of(request: Request) -> str:
+def prefix_of(request: AnyRequest) -> str:
+    """Empty where nothing is cached between requests, so that any replica will do."""
+    if not isinstance(request, Request):
+        return ""
     text = ""
     for piece in _opening(request):
         if len(text := text + piece) >= _PREFIX_CHARACTERS:
@@ -44,9 +48,10 @@ class PrefixRouter(RequestRouter):
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
-        prefix = (pending_request.kwargs.get("prefix") if pending_request else None) or str(random.random())
+        shared = pending_request.kwargs.get("prefix") if pending_request else None
+        prefix = shared or str(random.random())
         load = {r.replica_id: self.replica_queue_len_cache.get(r.replica_id) or 0 for r in candidate_replicas}
-        bound = min(load.values(), default=0) + _MOST_EXTRA_REQUESTS
+        bound = min(load.values(), default=0) + (_MOST_EXTRA_REQUESTS if shared else 0)
 
         def rank(replica: RunningReplica) -> tuple[bool, bytes]:
             weight = hashlib.sha256(f"{prefix} {replica.replica_id.unique_id}".encode()).digest()

@@ -1,6 +1,7 @@
 """A model's folder on disk."""
 
 import json
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from manymodal.core.errors import LoadError
+
+_SUBFOLDER = re.compile(r"(\w[\w.-]*)?")
 
 
 class ConfigValues(SimpleNamespace):
@@ -26,15 +29,18 @@ class Checkpoint:
 
     def read_json(self, name: str) -> dict[str, Any]:
         """An absent file reads as empty."""
+        return self._read(name, dict)
+
+    def _read(self, name: str, kind: type[Any]) -> Any:
         path = self.folder / name
         if not path.is_file():
-            return {}
+            return kind()
         try:
             content = json.loads(path.read_bytes())
         except ValueError as error:
             raise LoadError(f"{path} is not valid JSON: {error}.") from error
-        if not isinstance(content, dict):
-            raise LoadError(f"{path} must hold a JSON object.")
+        if not isinstance(content, kind):
+            raise LoadError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}.")
         return content
 
     @cached_property
@@ -42,6 +48,15 @@ class Checkpoint:
         if not (config := self.read_json("config.json")):
             raise LoadError(f"{self.folder} has no config.json, so it is not a transformers checkpoint.")
         return config
+
+    @cached_property
+    def modules(self) -> list[dict[str, Any]]:
+        """The steps of a sentence-transformers model, each of which may have a subfolder."""
+        modules = self._read("modules.json", list)
+        for module in modules:
+            if not isinstance(module, dict) or not _SUBFOLDER.fullmatch(str(module.get("path", ""))):
+                raise LoadError(f"{self.folder / 'modules.json'} must list objects whose paths are plain subfolders.")
+        return modules
 
     @property
     def model_type(self) -> str:

@@ -57,6 +57,17 @@ class ContextLengthExceeded(InvalidRequest):
         self.limit, self.tokens, self.exact = limit, tokens, exact
 
 
+class InputTooLong(InvalidRequest):
+    code = "context_length_exceeded"
+
+    def __init__(self, limit: int, tokens: str, where: str) -> None:
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens. However, {where} has {tokens} tokens. "
+            "Split it into shorter pieces.",
+            "input",
+        )
+
+
 class Unauthorized(InvalidRequest):
     status = 401
     code = "invalid_api_key"

@@ -13,6 +13,7 @@ class Usage:
     completion_tokens: int = 0
     cached_tokens: int = 0
     reasoning_tokens: int = 0  # among the completion tokens
+    audio_seconds: float = 0.0  # that a speech model has been through
 
     @classmethod
     def total(cls, choices: Mapping[int, "Usage"], samples: int) -> "Usage":
@@ -23,6 +24,7 @@ class Usage:
             sum(usage.completion_tokens for usage in choices.values()),
             sum(usage.cached_tokens for usage in prompts),
             sum(usage.reasoning_tokens for usage in choices.values()),
+            sum(usage.audio_seconds for usage in prompts),
         )
 
 

@@ -51,7 +51,7 @@ class Body(Fields):
         try:
             body = cls.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as error:
-            raise _refusal(error) from None
+            raise refusal(error) from None
         variables = getattr(body, "chat_template_kwargs", None)
         if getattr(body, "chat_template", None) is not None:
             raise InvalidRequest("A request cannot bring its own chat template.", "chat_template")
@@ -72,7 +72,7 @@ def _check_bulk(raw: bytes) -> None:
         raise BodyTooLarge(f"The request body holds {count} commas; the limit is {limits.JSON_VALUES}.")
 
 
-def _refusal(error: ValidationError) -> InvalidRequest:
+def refusal(error: ValidationError) -> InvalidRequest:
     fault = error.errors(include_input=False)[0]
     reason = fault["msg"].removeprefix("Value error, ")
     path = "".join(

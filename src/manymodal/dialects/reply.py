@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from manymodal.core.errors import ApiError
 from manymodal.core.events import Event, TokenLogprob
 
 Json = dict[str, Any]
+E = TypeVar("E")
 
 
 class Frame(NamedTuple):
@@ -36,7 +37,7 @@ def logprob_entry(token: TokenLogprob) -> Json:
     return entry(token.piece, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top]}
 
 
-class Reply(ABC):
+class ReplyTo(ABC, Generic[E]):
     """A stream is `opening`, `frames` for each event, then `closing`. Otherwise `collect` each, and take `whole`."""
 
     headers: Mapping[str, str] = {}
@@ -45,7 +46,7 @@ class Reply(ABC):
         return []
 
     @abstractmethod
-    def frames(self, choice: int, event: Event) -> list[Frame]: ...
+    def frames(self, choice: int, event: E) -> list[Frame]: ...
 
     def closing(self) -> list[Frame]:
         return []
@@ -57,8 +58,15 @@ class Reply(ABC):
     def failure(self, error: ApiError) -> Frame:
         return Frame(error_body(error))
 
-    def collect(self, choice: int, event: Event) -> None:
+    def collect(self, choice: int, event: E) -> None:
         self.frames(choice, event)
 
     @abstractmethod
     def whole(self) -> Json: ...
+
+    def plain_text(self) -> str | None:
+        """What to send instead of `whole`, in a format that is not JSON."""
+        return None
+
+
+Reply = ReplyTo[Event]

@@ -12,6 +12,7 @@ from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.engine import Engine
 from manymodal.core.errors import ContextLengthExceeded, InvalidRequest, LoadError, Unsupported
 from manymodal.core.events import Event
+from manymodal.core.jobs import Job
 from manymodal.core.prompt import Echo, MediaInput, Prompt
 from manymodal.core.request import AudioPart, Chat, RawPrompt, Request
 from manymodal.core.sampling import Reading, Sampling
@@ -48,6 +49,7 @@ class FamilyOptions:
 class Description(NamedTuple):
     context_length: int
     input_kinds: tuple[str, ...]
+    jobs: tuple[Job, ...] = ("chat",)  # its main one first
 
 
 class ModelOptions(BaseModel):

@@ -1,10 +1,13 @@
-"""Chooses a family from config.json, never from a model's name."""
+"""Chooses a family from a checkpoint's files, never from a model's name."""
 
 from importlib.metadata import entry_points
+from typing import Any
 
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    MODEL_MAPPING_NAMES,
 )
 
 from manymodal.core.checkpoint import Checkpoint
@@ -13,12 +16,16 @@ from manymodal.families.base import Family
 from manymodal.families.cogagent import CogAgentFamily
 from manymodal.families.deepseek_v2 import DeepseekV2Family
 from manymodal.families.deepseek_vl2 import DeepseekVl2Family
+from manymodal.families.embedding.family import EmbeddingFamily
+from manymodal.families.embedding.recipe import has_pooling
 from manymodal.families.image_text import ImageTextFamily
 from manymodal.families.llama import LlamaFamily, Qwen2Family
 from manymodal.families.qwen1 import Qwen1Family
 from manymodal.families.qwen2_audio import Qwen2AudioFamily
 from manymodal.families.qwen2_vl.family import Qwen2VlFamily
 from manymodal.families.smolvlm import SmolVlmFamily
+from manymodal.families.specialist import Specialist
+from manymodal.families.whisper.family import WhisperFamily
 
 FAMILIES: dict[str, type[Family]] = {
     "llama": LlamaFamily,
@@ -39,6 +46,18 @@ FAMILIES: dict[str, type[Family]] = {
 
 # Many encoders have a causal class too, which would load their weights and write nonsense.
 _OTHER_JOBS = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForPreTraining")
+_WHISPER = "WhisperForConditionalGeneration"
+
+
+def specialist_for(checkpoint: Checkpoint) -> type[Specialist[Any, Any]] | None:
+    """None for what may be a chat model. An embedding model is told by its modules.json: its config may be a chat's."""
+    if has_pooling(checkpoint):
+        return EmbeddingFamily
+    architectures = checkpoint.config.get("architectures") or [_WHISPER]
+    has_plugin = bool(entry_points(group="manymodal.families", name=checkpoint.model_type))
+    return (
+        WhisperFamily if checkpoint.model_type == "whisper" and _WHISPER in architectures and not has_plugin else None
+    )
 
 
 def family_for(checkpoint: Checkpoint) -> type[Family]:
@@ -50,8 +69,14 @@ def family_for(checkpoint: Checkpoint) -> type[Family]:
             raise LoadError(f"The plugin {plugin.value} is not a subclass of manymodal.plugin.Family.")
         return family
     architecture = (config.get("architectures") or [model_type])[0]
-    if config.get("is_encoder_decoder") or architecture.endswith(_OTHER_JOBS):
-        raise LoadError(f"{architecture} is not a causal language model or an image-text model.")
+    is_bare_encoder = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and architecture == MODEL_MAPPING_NAMES.get(
+        model_type
+    )
+    if config.get("is_encoder_decoder") or architecture.endswith(_OTHER_JOBS) or is_bare_encoder:
+        raise LoadError(
+            f"{architecture} is not a causal language model or an image-text model. Nor is it Whisper, "
+            "or an embedding model with a modules.json that states its pooling."
+        )
     if model_type in FAMILIES:
         return FAMILIES[model_type]
     has_processor = any((checkpoint.folder / f"{name}_config.json").is_file() for name in ("preprocessor", "processor"))

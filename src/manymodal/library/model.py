@@ -1,6 +1,7 @@
 """A loaded model. Its methods block, and may be called from several threads, whose requests are then batched."""
 
 import asyncio
+import json
 import os
 import queue
 import threading
@@ -8,18 +9,28 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal, Self, overload
+
+import numpy as np
+from numpy.typing import NDArray
 
 from manymodal.core.errors import InvalidRequest
 from manymodal.core.events import Event, Text
+from manymodal.core.jobs import WrongModel
 from manymodal.core.request import Request
 from manymodal.dialects.chat_request import ChatBody
 from manymodal.dialects.completions import CompletionBody
+from manymodal.dialects.embeddings import EmbeddingsBody
+from manymodal.dialects.reply import Json
+from manymodal.dialects.speech_reply import SpeechReply
+from manymodal.dialects.speech_request import SpeechBody
+from manymodal.families.specialist import SpecialistRequest
 from manymodal.library.options import TransformersOptions, plain, read_options
 from manymodal.library.results import Result, Stream, add_event
 from manymodal.runtime import hardware
 from manymodal.runtime.configure import settings_from_values
-from manymodal.runtime.served import Choice, ServedModel, prepare
+from manymodal.runtime.served import AnyModel, Choice, ServedModel, description_of, prepare, prepare_for_specialist
 from manymodal.runtime.source import load_model
 
 Messages = Sequence[Mapping[str, Any]]
@@ -43,7 +54,7 @@ def load(model: str | os.PathLike[str], **settings: Any) -> "Model":
 
 
 class Model:
-    def __init__(self, served: ServedModel) -> None:
+    def __init__(self, served: AnyModel) -> None:
         self._served = served
 
     def generate(self, prompts: str | Sequence[str | Sequence[int]] | Sequence[int], **options: Any) -> list[Result]:
@@ -72,6 +83,23 @@ class Model:
 
     def conversation(self, system: str | None = None, **options: Any) -> "Conversation":
         return Conversation(self, [{"role": "system", "content": system}] if system else [], options)
+
+    def embed(self, inputs: str | Sequence[Any], *, dimensions: int | None = None) -> NDArray[np.float32]:
+        """A row for each text, or for each list of token ids."""
+        body = EmbeddingsBody.parse(json.dumps({"input": plain(inputs), "dimensions": plain(dimensions)}).encode())
+        (embedded,) = self._consult(body.translate())
+        return embedded.vectors
+
+    def transcribe(self, audio: str | os.PathLike[str] | bytes, *, translate: bool = False, **options: Any) -> Json:
+        """A file's transcript as verbose_json. `options` are language, prompt, temperature, timestamp_granularities."""
+        for key in options.keys() - {"language", "prompt", "temperature", "timestamp_granularities"}:
+            raise TypeError(f"'{key}' is not an option.")
+        file = audio if isinstance(audio, bytes) else Path(audio).read_bytes()
+        body = SpeechBody.checked(options | {"file": file, "response_format": "verbose_json"})
+        reply = SpeechReply(body, translation=translate)
+        for heard in self._consult(body.translate("translation" if translate else "transcription")):
+            reply.collect(0, heard)
+        return reply.whole()
 
     def close(self) -> None:
         self._served.engine.close()
@@ -105,15 +133,38 @@ class Model:
         return result
 
     def _prepare(self, request: Request, extra: TransformersOptions) -> list[Choice]:
-        prepared = asyncio.run_coroutine_threadsafe(prepare(self._served.family, [request]), _loop())
-        return [extra.apply(choice, self._served) for choice in prepared.result()]
+        prepared = asyncio.run_coroutine_threadsafe(prepare(self._chat_model.family, [request]), _loop())
+        return [extra.apply(choice, self._chat_model) for choice in prepared.result()]
+
+    @property
+    def _chat_model(self) -> ServedModel:
+        if not isinstance(self._served, ServedModel):
+            raise WrongModel(self._served.name, self._served.family.jobs, "chat")
+        return self._served
+
+    def _consult(self, request: SpecialistRequest) -> list[Any]:
+        """Ctrl-C stops the work."""
+        model, jobs = self._served, description_of(self._served.family).jobs
+        if isinstance(model, ServedModel) or request.job not in jobs:
+            raise WrongModel(model.name, jobs, request.job)
+
+        async def collect() -> list[Any]:
+            inputs = await prepare_for_specialist(model.family, request)
+            async with aclosing(model.family.build_streaming_iter(model.engine, inputs)) as events:
+                return [event async for event in events]
+
+        running = asyncio.run_coroutine_threadsafe(collect(), _loop())
+        try:
+            return running.result()
+        finally:
+            running.cancel()
 
     def _events(self, choices: Sequence[Choice]) -> Iterator[tuple[int, Event]]:
         """Leaving early, by Ctrl-C too, stops the work."""
         arrived: queue.SimpleQueue[tuple[int, Event] | None] = queue.SimpleQueue()
 
         async def pump() -> None:
-            async with aclosing(self._served.stream(choices, self._served.engine.choices_at_once * 2)) as events:
+            async with aclosing(self._chat_model.stream(choices, self._served.engine.choices_at_once * 2)) as events:
                 async for item in events:
                     arrived.put(item)
 

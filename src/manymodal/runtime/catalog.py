@@ -2,18 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from typing import Any, cast
 
-from manymodal.core.errors import InvalidRequest, LoadError, ModelNotFound
+from manymodal.core.errors import EngineUnavailable, InvalidRequest, LoadError, ModelNotFound
+from manymodal.core.jobs import Job, WrongModel
 from manymodal.core.request import Request
+from manymodal.families.base import Family
+from manymodal.families.specialist import AnyFamily, Specialist, SpecialistRequest
 from manymodal.runtime.progress import Accepted, Produced, Progress, Started
 from manymodal.runtime.residency import Residency
-from manymodal.runtime.served import prepare
+from manymodal.runtime.served import AnyRequest, ServedModel, description_of, job_of, prepare, prepare_for_specialist
 from manymodal.runtime.settings import Settings
 from manymodal.runtime.slot import Slot
 from manymodal.runtime.source import ModelSource
 
 _TIDY_SECONDS = 0.25
+_DESCRIBE_SECONDS = 3
 
 
 class Catalog:
@@ -38,12 +43,54 @@ class Catalog:
             raise InvalidRequest(f"'model' is required. Choose one of: {served}.", "model")
         return self.default
 
-    async def run(self, slot: Slot, requests: Sequence[Request]) -> AsyncGenerator[Progress, None]:
-        """Closing the generator cancels the work."""
+    async def describe(self, slots: Sequence[Slot]) -> None:
+        """Find out what they are, but do not wait long: the hub may be slow to send a config."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*(slot.describe() for slot in slots)), _DESCRIBE_SECONDS)
+
+    async def family_that_does(self, slot: Slot, job: Job) -> AnyFamily:
         family = await slot.family()
+        if job not in (jobs := description_of(family).jobs):
+            raise await self._wrong_model(slot, jobs, job)
+        return family
+
+    async def _wrong_model(self, slot: Slot, jobs: Sequence[Job], wanted: Job) -> WrongModel:
+        await self.describe(self._slots)
+        able = [other.name for other in self if (known := other.known_description()) and wanted in known.jobs]
+        return WrongModel(slot.name, jobs, wanted, able)
+
+    async def run(self, slot: Slot, requests: Sequence[AnyRequest]) -> AsyncGenerator[Progress, None]:
+        """Closing the generator cancels the work. Only a chat model is given more than one request."""
+        family = await self.family_that_does(slot, job_of(requests[0]))
+        if isinstance(family, Family):
+            steps = self._generate(slot, family, cast(Sequence[Request], requests))
+        else:
+            steps = self._consult(slot, family, cast(SpecialistRequest, requests[0]))
+        async with aclosing(steps):
+            async for step in steps:
+                yield step
+
+    async def _consult(
+        self, slot: Slot, family: Specialist[Any, Any], request: SpecialistRequest
+    ) -> AsyncGenerator[Progress, None]:
+        inputs = await prepare_for_specialist(family, request)
+        yield Accepted(0)
+        async with self._residency.lease(slot, self.settings.load_timeout) as model:
+            if model.family is not family:
+                raise EngineUnavailable(f"The files of {slot.name} changed while this request was being read.")
+            yield Started()
+            async with aclosing(family.build_streaming_iter(model.engine, inputs)) as events:
+                async for event in events:
+                    yield Produced(0, event)
+
+    async def _generate(
+        self, slot: Slot, family: Family, requests: Sequence[Request]
+    ) -> AsyncGenerator[Progress, None]:
         context_length, choices = family.context_length, await prepare(family, requests)
         yield Accepted(choices[0][0].dropped_turns)
         async with self._residency.lease(slot, self.settings.load_timeout) as model:
+            if not isinstance(model, ServedModel):
+                raise await self._wrong_model(slot, model.family.jobs, "chat")
             if model.family is not family or family.context_length != context_length:  # its cache is small
                 choices = await prepare(model.family, requests)
                 yield Accepted(choices[0][0].dropped_turns)

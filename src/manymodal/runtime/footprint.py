@@ -7,6 +7,7 @@ import torch
 from manymodal.core.errors import InsufficientMemory
 from manymodal.engines.batched.sequence import blocks_for
 from manymodal.families.base import Family
+from manymodal.families.specialist import AnyFamily
 from manymodal.kernels.bnb import BYTES_PER_WEIGHT
 from manymodal.kernels.interface import BLOCK_TOKENS
 from manymodal.nn.weights import Weights
@@ -30,7 +31,7 @@ class Footprint:
         return self.weights + self.cache + self.workspace
 
 
-def weight_bytes(family: Family, dtype: torch.dtype, quantization: str | None) -> tuple[int, list[int]]:
+def weight_bytes(family: AnyFamily, dtype: torch.dtype, quantization: str | None) -> tuple[int, list[int]]:
     """Of all but the decoder's layers, and of each layer."""
     checkpoint = family.checkpoint
     if not checkpoint.has_safetensors:
@@ -69,7 +70,7 @@ def measure(
     elif entry.kv_cache_memory_bytes:
         least = cache = entry.kv_cache_memory_bytes
     else:
-        wanted = max(_cache_share(budget, settings, device), one_context)
+        wanted = max(cache_share(budget, settings, device), one_context)
         cache = max(min(wanted, entry.max_num_seqs * one_context, reach - weights - workspace), least)
     if weights + least > budget:
         source = "--gpu-memory-utilization" if device.type == "cuda" else "the memory that was free at start-up"
@@ -91,7 +92,7 @@ def _devices_for(size: int, rooms: list[int]) -> int:
     return next((count for count in range(1, len(rooms)) if sum(sorted(rooms)[-count:]) >= size), len(rooms))
 
 
-def _cache_share(budget: int, settings: Settings, device: torch.device) -> int:
+def cache_share(budget: int, settings: Settings, device: torch.device) -> int:
     """Several models leave most of the budget to each other's weights. On a CPU even one leaves half to the system."""
     together = min(len(settings.models), settings.max_loaded_models or len(settings.models))
     if together > 1:

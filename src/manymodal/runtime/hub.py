@@ -1,5 +1,6 @@
 """Finds a checkpoint on disk, or downloads just the files that serving it needs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
 
+_CONFIG_FILES = ["*config.json", "modules.json"]
 _DESCRIPTION_FILES = [
-    "*config.json",
+    *_CONFIG_FILES,
+    "config_sentence_transformers.json",
     "*.index.json",
     "*tokens*.json",
     "*tokenizer*.json",
@@ -21,6 +24,7 @@ _DESCRIPTION_FILES = [
     "*.tiktoken",
     "chat_template.*",
 ]
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _SUBFOLDERS = "*/*"  # they hold exports and training runs
 
 
@@ -41,10 +45,15 @@ class Origin:
         """The checkpoint with its config and tokenizer, so that it can be refused before its weights are fetched."""
         if self.folder and self.revision:
             raise LoadError("It is a folder, so it has no revisions. Leave --revision out.")
-        return Checkpoint(self.folder or self._download(["*config.json"] if config_only else _DESCRIPTION_FILES))
+        checkpoint = Checkpoint(self.folder or self._download(_CONFIG_FILES if config_only else _DESCRIPTION_FILES))
+        if not config_only:
+            self._fetch_from_modules(checkpoint, "config.json")
+        return checkpoint
 
     def fetch_weights(self, checkpoint: Checkpoint) -> None:
-        for single in ("model.safetensors", "pytorch_model.bin"):
+        for single in _WEIGHT_FILES:
+            self._fetch_from_modules(checkpoint, single, unless=_WEIGHT_FILES, kinds=("Dense", "LayerNorm"))
+        for single in _WEIGHT_FILES:
             if self.folder or all((checkpoint.folder / name).is_file() for name in checkpoint.weight_files(single)):
                 return
             if self._download(checkpoint.weight_files(single)) != checkpoint.folder:
@@ -52,26 +61,35 @@ class Origin:
             if checkpoint.has_safetensors:
                 return
 
-    def _download(self, patterns: list[str]) -> Path:
+    def _fetch_from_modules(
+        self, checkpoint: Checkpoint, name: str, unless: Sequence[str] = (), kinds: tuple[str, ...] = ("",)
+    ) -> None:
+        """A file from the subfolder of each of an embedding model's steps, unless that has one of `unless`."""
+        paths = [m["path"] for m in checkpoint.modules if m.get("path") and str(m.get("type")).endswith(kinds)]
+        lacking = [path for path in paths if not any((checkpoint.folder / path / file).is_file() for file in unless)]
+        if lacking and not self.folder:
+            self._download([f"{path}/{name}" for path in lacking], ignored=None)
+
+    def _download(self, patterns: list[str], ignored: str | None = _SUBFOLDERS) -> Path:
         fetch = self._from_modelscope if self.hub == "modelscope" else self._from_hugging_face
         try:
-            return Path(fetch(patterns))
+            return Path(fetch(patterns, ignored))
         except LoadError:
             raise
         except Exception as error:
             raise LoadError(f"{self._explain(error)}.") from error
 
-    def _from_hugging_face(self, patterns: list[str]) -> str:
+    def _from_hugging_face(self, patterns: list[str], ignored: str | None) -> str:
         return snapshot_download(
             self.model,
             revision=self.revision,
             token=self.token,
             local_files_only=self.offline,
             allow_patterns=patterns,
-            ignore_patterns=_SUBFOLDERS,
+            ignore_patterns=ignored,
         )
 
-    def _from_modelscope(self, patterns: list[str]) -> str:
+    def _from_modelscope(self, patterns: list[str], ignored: str | None) -> str:
         try:
             import modelscope
         except ImportError:
@@ -82,7 +100,7 @@ class Origin:
             revision=self.revision,
             local_files_only=self.offline,
             allow_patterns=patterns,
-            ignore_patterns=_SUBFOLDERS,
+            ignore_patterns=ignored,
         )
 
     def _explain(self, error: Exception) -> str:

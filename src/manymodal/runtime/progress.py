@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from manymodal.core.events import Event
+from manymodal.families.specialist import SpecialistEvent
 
 
 class Accepted(NamedTuple):
@@ -17,7 +18,7 @@ class Started(NamedTuple):
 
 class Produced(NamedTuple):
     choice: int
-    event: Event
+    event: Event | SpecialistEvent
 
 
 Progress = Accepted | Started | Produced

@@ -15,7 +15,7 @@ from typing import Any
 from manymodal.core.errors import EngineUnavailable, InsufficientMemory, LoadError
 from manymodal.runtime import hardware
 from manymodal.runtime.background import Work
-from manymodal.runtime.served import ServedModel
+from manymodal.runtime.served import AnyModel, ServedModel
 from manymodal.runtime.slot import Slot
 from manymodal.runtime.units import show_size
 
@@ -42,9 +42,9 @@ class Residency:
         self._closed = False
 
     @asynccontextmanager
-    async def lease(self, slot: Slot, patience: float | None) -> AsyncIterator[ServedModel]:
+    async def lease(self, slot: Slot, patience: float | None) -> AsyncIterator[AnyModel]:
         """The model, loaded if need be, and kept until the block ends."""
-        granted: asyncio.Future[ServedModel] = asyncio.get_running_loop().create_future()
+        granted: asyncio.Future[AnyModel] = asyncio.get_running_loop().create_future()
         try:
             await self._wait_for(slot, granted, patience)
             yield granted.result()
@@ -93,7 +93,7 @@ class Residency:
             if slot.model:
                 slot.model.engine.close()
 
-    async def _wait_for(self, slot: Slot, granted: asyncio.Future[ServedModel], patience: float | None) -> None:
+    async def _wait_for(self, slot: Slot, granted: asyncio.Future[AnyModel], patience: float | None) -> None:
         try:
             async with asyncio.timeout(patience):
                 if slot.state == "unloaded" and not slot.waiters:
@@ -209,7 +209,8 @@ class Residency:
 
         def release() -> None:
             model.engine.close("The model was unloaded before this request had finished (--drain-timeout).")
-            model.family.media.forget()
+            if isinstance(model, ServedModel):
+                model.family.media.forget()
             hardware.release_memory()
 
         async def unload() -> None:
@@ -224,5 +225,5 @@ class Residency:
         self._spawn(unload())
 
 
-def _about(model: ServedModel) -> tuple[str, str]:
+def _about(model: AnyModel) -> tuple[str, str]:
     return model.engine.name, model.engine.description

@@ -1,17 +1,20 @@
 """The one path that every request takes: a family prepares it, and then an engine runs it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from manymodal.core.engine import Engine
 from manymodal.core.events import Event
+from manymodal.core.jobs import Job
 from manymodal.core.prompt import Prompt
 from manymodal.core.request import Chat, Request
 from manymodal.core.sampling import Sampling
-from manymodal.families.base import Family
+from manymodal.families.base import Description, Family
+from manymodal.families.specialist import AnyFamily, Specialist, SpecialistRequest
 from manymodal.media.time_limit import TimeLimit
 from manymodal.runtime.choices import merge_choices
 
@@ -20,7 +23,19 @@ _TEXT_THREADS = ThreadPoolExecutor(8, "text input")
 _GRAMMAR_THREADS = ThreadPoolExecutor(4, "constrained input")
 _MEDIA_THREADS = ThreadPoolExecutor(8, "media input")
 
+T = TypeVar("T")
 Choice = tuple[Prompt, Sampling]
+AnyRequest = Request | SpecialistRequest
+
+
+def job_of(request: AnyRequest) -> Job:
+    return "chat" if isinstance(request, Request) else request.job
+
+
+def description_of(family: AnyFamily) -> Description:
+    if isinstance(family, Family):
+        return Description(family.context_length, family.input_kinds)
+    return Description(family.context_length, family.input_kinds, family.jobs)
 
 
 def _threads_for(request: Request) -> ThreadPoolExecutor:
@@ -32,9 +47,8 @@ def _threads_for(request: Request) -> ThreadPoolExecutor:
 
 async def prepare(family: Family, requests: Sequence[Request]) -> list[Choice]:
     """Every refusal comes from here, before any reply has begun and with no need of weights."""
-    limit = TimeLimit()
 
-    def build() -> list[Choice]:
+    def build(limit: TimeLimit) -> list[Choice]:
         choices = []
         for request in requests:
             with limit.applied():
@@ -43,8 +57,21 @@ async def prepare(family: Family, requests: Sequence[Request]) -> list[Choice]:
             choices += [(prompt, replace(sampling, choice=index)) for index in range(request.options.n)]
         return choices
 
+    return await _on_thread(_threads_for(requests[0]), build)
+
+
+async def prepare_for_specialist(family: Specialist[Any, T], request: SpecialistRequest) -> T:
+    def build(limit: TimeLimit) -> T:
+        with limit.applied():
+            return family.build_inputs(request)
+
+    return await _on_thread(_TEXT_THREADS if request.job == "embedding" else _MEDIA_THREADS, build)
+
+
+async def _on_thread(threads: ThreadPoolExecutor, build: Callable[[TimeLimit], T]) -> T:
+    limit = TimeLimit()
     try:
-        return await asyncio.get_running_loop().run_in_executor(_threads_for(requests[0]), build)
+        return await asyncio.get_running_loop().run_in_executor(threads, build, limit)
     finally:
         limit.cancelled = True
 
@@ -61,3 +88,13 @@ class ServedModel:
         async with aclosing(merge_choices(streams, at_once or self.engine.choices_at_once)) as events:
             async for event in events:
                 yield event
+
+
+@dataclass
+class ServedSpecialist:
+    name: str
+    family: Specialist[Any, Any]
+    engine: Engine
+
+
+AnyModel = ServedModel | ServedSpecialist

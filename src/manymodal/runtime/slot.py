@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from typing import Literal
 
 from manymodal.core.errors import EngineUnavailable, LoadError, QueueFull
-from manymodal.families.base import Description, Family
+from manymodal.families.base import Description
+from manymodal.families.specialist import AnyFamily
 from manymodal.runtime.background import Work
 from manymodal.runtime.footprint import Footprint
-from manymodal.runtime.served import ServedModel
+from manymodal.runtime.served import AnyModel, description_of
 from manymodal.runtime.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -32,9 +33,9 @@ class Slot:
 
         # Residency's part.
         self.state: State = "unloaded"
-        self.model: ServedModel | None = None
-        self.plan: tuple[Family, Footprint] | None = None
-        self.waiters: dict[asyncio.Future[ServedModel], float] = {}  # with the time that each began to wait
+        self.model: AnyModel | None = None
+        self.plan: tuple[AnyFamily, Footprint] | None = None
+        self.waiters: dict[asyncio.Future[AnyModel], float] = {}  # with the time that each began to wait
         self.users = 0
         self.last_started = self.last_finished = 0.0
         self.leave_for: str | None = None  # why it is to be unloaded once its users have finished
@@ -46,7 +47,7 @@ class Slot:
         self.load_seconds = 0.0
 
         self._description: Work[Description] | None = None
-        self._family: Work[Family] | None = None
+        self._family: Work[AnyFamily] | None = None
         self._footprint: Work[Footprint] | None = None
         self._version: object = None
 
@@ -75,7 +76,7 @@ class Slot:
 
     def known_description(self) -> Description | None:
         if self._family and (family := self._family.value):
-            return Description(family.context_length, family.input_kinds)
+            return description_of(family)
         return self._description.value if self._description else None
 
     async def describe(self) -> None:
@@ -91,7 +92,7 @@ class Slot:
                 log.warning("%s", error)
             self.last_error = self.last_error or str(error)
 
-    async def family(self) -> Family:
+    async def family(self) -> AnyFamily:
         is_cold = self.state == "unloaded" and not self.waiters
         if self._family and self._family.done and is_cold and self._version != self.source.version():
             self._family = None

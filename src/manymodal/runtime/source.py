@@ -4,12 +4,14 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 
 from manymodal.core.errors import InsufficientMemory, LoadError
 from manymodal.families.base import Description, Family, FamilyOptions
-from manymodal.families.registry import family_for
+from manymodal.families.registry import family_for, specialist_for
+from manymodal.families.specialist import AnyFamily, Specialist
 from manymodal.media.fetch import FetchPolicy
 from manymodal.nn.weights import Weights
 from manymodal.runtime import hardware
@@ -17,8 +19,9 @@ from manymodal.runtime.engine_choice import EngineChoice, choose_engine
 from manymodal.runtime.engine_loading import EngineLoader
 from manymodal.runtime.footprint import Footprint, gpu_workspace, measure, weight_bytes
 from manymodal.runtime.hub import Origin
-from manymodal.runtime.served import ServedModel
+from manymodal.runtime.served import AnyModel, ServedModel, ServedSpecialist
 from manymodal.runtime.settings import ModelEntry, Settings
+from manymodal.runtime.specialists import loader_for
 from manymodal.runtime.units import show_size
 
 log = logging.getLogger(__name__)
@@ -37,7 +40,7 @@ class ModelSource:
         """From the config alone."""
         with self._explained():
             checkpoint = self._origin.locate(config_only=True)
-            return family_for(checkpoint).describe(checkpoint, self.entry.max_model_len)
+            return (specialist_for(checkpoint) or family_for(checkpoint)).describe(checkpoint, self.entry.max_model_len)
 
     def version(self) -> object:
         """Changes when the files in the model's folder do."""
@@ -46,10 +49,12 @@ class ModelSource:
         except OSError:
             return None
 
-    def load_family(self) -> Family:
+    def load_family(self) -> AnyFamily:
         entry, settings = self.entry, self._settings
         with self._explained():
             checkpoint = self._origin.locate()
+            if specialist := specialist_for(checkpoint):
+                return specialist(checkpoint, FamilyOptions(entry.max_model_len))
             policy = FetchPolicy(settings.allow_private_media, settings.allowed_local_media_path)
             sampling = entry.sampling.model_dump(exclude_none=True)
             family = family_for(checkpoint)(
@@ -58,20 +63,24 @@ class ModelSource:
             family.constraints.prepare()  # now, rather than beside the model's own streams
             return family
 
-    def measure(self, family: Family) -> Footprint:
+    def measure(self, family: AnyFamily) -> Footprint:
         """Downloads the weights, if need be."""
         checkpoint = family.checkpoint
         with self._explained():
             device = hardware.choose_device(self.entry.device)
-            if self.entry.engine == "vllm":  # refused, if it will be, before the download
+            if self.entry.engine == "vllm" and isinstance(
+                family, Family
+            ):  # refused, if it will be, before the download
                 choose_engine(family, self.entry, device)
             self._origin.fetch_weights(checkpoint)
             if not checkpoint.has_safetensors and not any(checkpoint.folder.glob("pytorch_model*.bin")):
                 raise LoadError(f"{checkpoint.folder} has no weights: {checkpoint.weight_files()[0]} is missing.")
+            if not isinstance(family, Family):
+                return loader_for(family, self.entry, self._settings, device).measure()
             engine = self._engine(family, device).name
             return measure(family, self.entry, self._settings, device, self._dtype(family, device), engine)
 
-    def load(self, family: Family, footprint: Footprint) -> ServedModel:
+    def load(self, family: AnyFamily, footprint: Footprint) -> AnyModel:
         name, device = self.entry.served_name, torch.device(footprint.device)
         with self._explained():
             if footprint.weights > (free := hardware.free_memory(device)):
@@ -79,6 +88,8 @@ class ModelSource:
                     f"{name} has {show_size(footprint.weights)} of weights, but only {show_size(free)} is free on "
                     f"{device} just now. Free some memory, or lower --memory-budget so that other models make way."
                 )
+            if not isinstance(family, Family):
+                return self._load_specialist(family, footprint, device)
             engine, lack = self._engine(family, device)
             if lack:
                 log.warning("%s goes to the reference engine: the batched one does not support %s.", name, lack)
@@ -87,6 +98,12 @@ class ModelSource:
                 model = ServedModel(name, family, loader.load(engine))
             hardware.release_memory()  # the copies that reading and packing made
             return model
+
+    def _load_specialist(self, family: Specialist[Any, Any], footprint: Footprint, device: torch.device) -> AnyModel:
+        with _PLACING_ON_GPUS if device.type == "cuda" else nullcontext():
+            engine = loader_for(family, self.entry, self._settings, device).load(footprint)
+        hardware.release_memory()
+        return ServedSpecialist(self.entry.served_name, family, engine)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -113,7 +130,7 @@ class ModelSource:
         return hardware.choose_dtype(self.entry.dtype, stored, device)
 
 
-def load_model(entry: ModelEntry, settings: Settings) -> ServedModel:
+def load_model(entry: ModelEntry, settings: Settings) -> AnyModel:
     source = ModelSource(entry, settings)
     family = source.load_family()
     return source.load(family, source.measure(family))

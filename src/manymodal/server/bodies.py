@@ -52,7 +52,7 @@ def _check_size(size: int) -> None:
         raise BodyTooLarge(f"The request body is larger than {limits.BODY_BYTES >> 20} MiB.")
 
 
-async def read_body(request: Request, kind: type[B]) -> B:
+async def read_bytes(request: Request) -> bytes:
     _check_size(int(request.headers.get("content-length", 0)))
     try:
         async with asyncio.timeout(BODY_SECONDS):
@@ -62,6 +62,11 @@ async def read_body(request: Request, kind: type[B]) -> B:
     except TimeoutError:
         raise ClientTooSlow(f"The request body did not arrive within {BODY_SECONDS} s.") from None
     request.state.is_large = len(raw) > _SMALL_BODY
+    return raw
+
+
+async def read_body(request: Request, kind: type[B]) -> B:
+    raw = await read_bytes(request)
     record_of(request.scope).body = raw[:_SMALL_BODY]
     return await in_proportion(request, lambda: kind.parse(raw))
 
@@ -71,7 +76,7 @@ async def in_proportion(request: Request, work: Callable[[], T]) -> T:
     return await asyncio.to_thread(work) if request.state.is_large else work()
 
 
-def documented(kind: type[Body]) -> dict[str, Any]:
+def documented(kind: type[Body], media_type: str = "application/json") -> dict[str, Any]:
     """A route's `openapi_extra`, with the schema's references written out."""
     schema = kind.model_json_schema()
     definitions = schema.pop("$defs", {})
@@ -85,4 +90,4 @@ def documented(kind: type[Body]) -> dict[str, Any]:
             return inline(definitions[node["$ref"].rpartition("/")[2]])
         return {key: inline(value) for key, value in node.items()}
 
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": inline(schema)}}}}
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": inline(schema)}}}}

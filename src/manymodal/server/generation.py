@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing
+from typing import Any
 
 from fastapi.responses import Response
 from sse_starlette import EventSourceResponse
@@ -11,9 +12,10 @@ from starlette.types import Receive, Scope, Send
 
 from manymodal.core.errors import DeadlineExceeded
 from manymodal.core.request import Request
-from manymodal.dialects.reply import Reply
+from manymodal.dialects.reply import ReplyTo
 from manymodal.runtime.catalog import Catalog
 from manymodal.runtime.progress import Accepted, Produced, Started
+from manymodal.runtime.served import AnyRequest
 from manymodal.runtime.slot import Slot
 from manymodal.server.errors import error_response, noted_error
 from manymodal.server.outbox import Outbox, encode, written
@@ -23,6 +25,7 @@ PING_SECONDS = 10
 SEND_SECONDS = 60
 # A load that fails within this time gets a status of its own. After it the stream opens, so that pings can flow.
 _QUIET_LOAD_SECONDS = 4
+_LONG_LISTS = ("choices", "data", "segments", "words")
 
 
 async def _client_leaves(receive: Receive) -> None:
@@ -34,7 +37,7 @@ class GenerationResponse(Response):
     """Does its work while it is being sent, so that one scope covers the request's whole life."""
 
     def __init__(
-        self, catalog: Catalog, slot: Slot, requests: Sequence[Request], reply: Reply, *, stream: bool
+        self, catalog: Catalog, slot: Slot, requests: Sequence[AnyRequest], reply: ReplyTo[Any], *, stream: bool
     ) -> None:
         super().__init__()
         self._catalog = catalog
@@ -47,7 +50,8 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = record_of(scope)
-        record.samples = self._requests[0].options.n
+        if isinstance(first := self._requests[0], Request):
+            record.samples, record.comes_by_token = first.options.n, True
         with self._slot.admit():
             work, departure = asyncio.create_task(self._work(scope)), asyncio.create_task(_client_leaves(receive))
             try:
@@ -67,8 +71,7 @@ class GenerationResponse(Response):
             if self._outbox:
                 self._outbox.put(self._reply.closing())
             else:
-                body = await asyncio.to_thread(self._whole_body)
-                self._response.set_result(Response(body, headers=self._reply_headers, media_type="application/json"))
+                self._response.set_result(await asyncio.to_thread(self._whole_response))
         except Exception as error:
             if self._outbox and self._response.done():
                 self._outbox.put([self._reply.failure(noted_error(scope, error))])
@@ -120,10 +123,14 @@ class GenerationResponse(Response):
         frame = self._reply.keep_alive() if self._outbox and self._outbox.is_empty else None
         return written([frame]) if frame else b": ping\n\n"
 
+    def _whole_response(self) -> Response:
+        if (text := self._reply.plain_text()) is not None:
+            return Response(text, headers=self._reply_headers, media_type="text/plain")
+        return Response(self._whole_body(), headers=self._reply_headers, media_type="application/json")
+
     def _whole_body(self) -> str:
-        """A choice at a time, because one long call to the encoder would keep the GIL from the event loop."""
+        """An item at a time, because one long call to the encoder would keep the GIL from the event loop."""
         reply = self._reply.whole()
-        if "choices" not in reply:
-            return encode(reply)
-        choices = ",".join(map(encode, reply.pop("choices")))
-        return f'{encode(reply)[:-1]},"choices":[{choices}]}}'
+        lists = [(key, reply.pop(key)) for key in _LONG_LISTS if key in reply]
+        rest = "".join(f',"{key}":[{",".join(map(encode, items))}]' for key, items in lists)
+        return f"{encode(reply)[:-1]}{rest}}}"

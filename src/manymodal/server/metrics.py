@@ -65,16 +65,17 @@ class Metrics:
             return Histogram(f"manymodal_{name}_seconds", text, ["model"], buckets=buckets, registry=registry)
 
         self._requests = counter("requests", "Requests that have ended.", "route", "status", "error")
-        self._tokens = {
+        self._usage = {
             "prompt_tokens": counter("prompt_tokens", "Prompt tokens, cached ones included."),
             "cached_tokens": counter("cached_tokens", "Prompt tokens that hit the prefix cache."),
             "completion_tokens": counter("completion_tokens", "Tokens generated."),
+            "audio_seconds": counter("audio_seconds", "Audio transcribed or translated."),
         }
         self._first_token = histogram("time_to_first_token", "From arrival, with queueing and loading.", _WAITS)
         self._per_token = histogram("time_per_output_token", "A request's mean, after its first token.", _STEPS)
         self._duration = histogram("request_duration", "Of requests that generated anything.", _WAITS)
         for slot in catalog:
-            for metric in (*self._tokens.values(), self._first_token, self._per_token, self._duration):
+            for metric in (*self._usage.values(), self._first_token, self._per_token, self._duration):
                 metric.labels(slot.name)
 
     def observe(self, record: Record, route: str) -> None:
@@ -82,11 +83,12 @@ class Metrics:
         if record.first_token is None:
             return
         usage = record.usage
-        for name, counter in self._tokens.items():
+        for name, counter in self._usage.items():
             counter.labels(record.model).inc(getattr(usage, name))
         self._first_token.labels(record.model).observe(record.first_token - record.started)
         self._duration.labels(record.model).observe(time.monotonic() - record.started)
-        if steps := max(0, *(usage.completion_tokens - 1 for usage in record.choices.values())):
+        steps = max(0, *(usage.completion_tokens - 1 for usage in record.choices.values()))
+        if steps and record.comes_by_token:
             self._per_token.labels(record.model).observe((record.last_token - record.first_token) / steps)
 
     def render(self) -> bytes:

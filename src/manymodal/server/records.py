@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manymodal.core.events import Event, Usage
+from manymodal.families.specialist import SpecialistEvent
 
 if TYPE_CHECKING:
     from manymodal.server.metrics import Metrics
@@ -32,11 +33,12 @@ class Record:
     error: str = ""  # a code, since a message may quote the prompt
     body: bytes | None = None
     samples: int = 1
+    comes_by_token: bool = False  # unlike a transcript or embeddings
     first_token: float | None = None
     last_token: float = 0.0
     choices: dict[int, Usage] = field(default_factory=dict)
 
-    def note(self, choice: int, event: Event) -> None:
+    def note(self, choice: int, event: Event | SpecialistEvent) -> None:
         self.choices[choice] = event.usage
         self.last_token = time.monotonic()
         self.first_token = self.first_token or self.last_token
@@ -94,6 +96,7 @@ class KeepRecords:
             usage = record.usage
             fields["first_token_seconds"] = round(record.first_token - record.started, 3)
             fields |= {key: getattr(usage, key) for key in ("prompt_tokens", "cached_tokens", "completion_tokens")}
+            fields |= {"audio_seconds": round(usage.audio_seconds, 3)} if usage.audio_seconds else {}
         if self._with_bodies and record.body:
             fields["body"] = record.body.decode(errors="replace")
         log.info("%s", _as_text(fields), extra={"fields": fields})

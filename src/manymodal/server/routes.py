@@ -3,34 +3,39 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
+from typing import cast
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 
 from manymodal.core import request as core
 from manymodal.core.errors import ContextLengthExceeded
+from manymodal.core.speech import SpeechJob
 from manymodal.dialects.chat_reply import ChatReply
 from manymodal.dialects.chat_request import ChatBody
 from manymodal.dialects.completions import CompletionBody, CompletionReply
+from manymodal.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
+from manymodal.dialects.form import read_form
 from manymodal.dialects.generation import SamplingBody
 from manymodal.dialects.messages.reply import MessagesReply
 from manymodal.dialects.messages.request import CountTokensBody, MessagesBody
 from manymodal.dialects.reply import Json, Reply
 from manymodal.dialects.responses.reply import ResponsesReply
 from manymodal.dialects.responses.request import ResponsesBody
+from manymodal.dialects.speech_reply import SpeechReply
+from manymodal.dialects.speech_request import SpeechBody
 from manymodal.dialects.tokenize import DetokenizeBody, TokenizeBody
 from manymodal.families.base import Family
 from manymodal.families.defaults import check_token_ids
+from manymodal.families.specialist import AnyFamily
 from manymodal.runtime.catalog import Catalog
 from manymodal.runtime.served import prepare
 from manymodal.runtime.slot import Slot
-from manymodal.server.bodies import documented, in_proportion, read_body
+from manymodal.server.bodies import documented, in_proportion, read_body, read_bytes
 from manymodal.server.generation import GenerationResponse
 from manymodal.server.records import record_of
 
 router = APIRouter()
-
-_DESCRIBE_SECONDS = 3
 
 
 def catalog_of(request: Request) -> Catalog:
@@ -50,7 +55,7 @@ def _generation(
 
 
 @contextlib.asynccontextmanager
-async def _family(request: Request, name: str | None) -> AsyncIterator[Family]:
+async def _family(request: Request, name: str | None) -> AsyncIterator[AnyFamily]:
     """No weights are loaded. lm-evaluation-harness names no model on the tokenizer routes."""
     slot = find_slot(request, name or catalog_of(request).default.name)
     with slot.admit():
@@ -104,7 +109,8 @@ async def create_message(request: Request) -> Response:
 @router.post("/v1/messages/count_tokens", openapi_extra=documented(CountTokensBody))
 async def count_tokens(request: Request) -> Json:
     body = await read_body(request, CountTokensBody)
-    async with _family(request, find_slot(request, body.model).name) as family:
+    with (slot := find_slot(request, body.model)).admit():
+        family = cast(Family, await catalog_of(request).family_that_does(slot, "chat"))
         try:
             ((prompt, _),) = await prepare(family, [await in_proportion(request, body.translate)])
         except ContextLengthExceeded as error:
@@ -114,9 +120,34 @@ async def count_tokens(request: Request) -> Json:
     return {"input_tokens": len(prompt.token_ids)}
 
 
-async def _cards(slots: Sequence[Slot]) -> list[Json]:
-    with contextlib.suppress(TimeoutError):  # the hub may be slow to send a config
-        await asyncio.wait_for(asyncio.gather(*(slot.describe() for slot in slots)), _DESCRIBE_SECONDS)
+async def _speech(request: Request, job: SpeechJob) -> Response:
+    raw, content_type = await read_bytes(request), request.headers.get("content-type", "")
+    body = await in_proportion(request, lambda: SpeechBody.from_form(read_form(raw, content_type)))
+    record_of(request.scope).body = body.model_dump_json(exclude={"file"}, exclude_unset=True).encode()
+    slot, reply = find_slot(request, body.model), SpeechReply(body, translation=job == "translation")
+    return GenerationResponse(catalog_of(request), slot, [body.translate(job)], reply, stream=body.stream)
+
+
+@router.post("/v1/audio/transcriptions", openapi_extra=documented(SpeechBody, "multipart/form-data"))
+async def transcriptions(request: Request) -> Response:
+    return await _speech(request, "transcription")
+
+
+@router.post("/v1/audio/translations", openapi_extra=documented(SpeechBody, "multipart/form-data"))
+async def translations(request: Request) -> Response:
+    return await _speech(request, "translation")
+
+
+@router.post("/v1/embeddings", openapi_extra=documented(EmbeddingsBody))
+async def embeddings(request: Request) -> Response:
+    body = await read_body(request, EmbeddingsBody)
+    slot = find_slot(request, body.model)
+    translated, reply = await in_proportion(request, body.translate), EmbeddingsReply(body, body.model or slot.name)
+    return GenerationResponse(catalog_of(request), slot, [translated], reply, stream=False)
+
+
+async def _cards(request: Request, slots: Sequence[Slot]) -> list[Json]:
+    await catalog_of(request).describe(slots)
     return [
         {
             "id": slot.name,
@@ -125,6 +156,7 @@ async def _cards(slots: Sequence[Slot]) -> list[Json]:
             "owned_by": "manymodal",
             "max_model_len": known.context_length if (known := slot.known_description()) else None,
             "input_modalities": list(known.input_kinds) if known else None,
+            "task": known.jobs[0] if known else None,
             "aliases": slot.entry.aliases,
             "state": slot.state,
         }
@@ -134,14 +166,14 @@ async def _cards(slots: Sequence[Slot]) -> list[Json]:
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Json:
-    return {"object": "list", "data": await _cards(list(catalog_of(request)))}
+    return {"object": "list", "data": await _cards(request, list(catalog_of(request)))}
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(request: Request, name: str) -> Json:
     if not name:
         return await list_models(request)
-    return (await _cards([find_slot(request, name)]))[0] | {"id": name}
+    return (await _cards(request, [find_slot(request, name)]))[0] | {"id": name}
 
 
 @router.post("/tokenize", openapi_extra=documented(TokenizeBody))

@@ -1,0 +1,39 @@
+"""A request for embeddings, on its way to an engine and back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from manymodal.core.engine import Output
+from manymodal.core.events import Usage
+from manymodal.core.jobs import Job
+from manymodal.core.prompt import Prompt
+
+
+@dataclass(frozen=True)
+class EmbeddingRequest:
+    inputs: Sequence[str | Sequence[int]]  # all texts, or all token ids
+    dimensions: int | None = None
+    job: Job = field(default="embedding", init=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingPrompt(Prompt):
+    """The token ids are those of all the inputs, end to end."""
+
+    lengths: Sequence[int]
+    unpooled: int = 0  # tokens at the start of each input that the pooling leaves out
+    dimensions: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingOutput(Output):
+    vectors: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Embedded:
+    vectors: NDArray[np.float32]  # a row for each input
+    usage: Usage

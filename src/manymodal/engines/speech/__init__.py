@@ -1,0 +1,1 @@
+"""The engine for speech models: continuous batching over windows of audio."""

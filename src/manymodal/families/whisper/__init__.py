@@ -1,0 +1,1 @@
+"""Whisper, for transcription and for translation into English."""

@@ -1,0 +1,97 @@
+"""Checks a request against the checkpoint, and says what the engine needs to know about it."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import torch
+import transformers
+
+from manymodal.core.checkpoint import Checkpoint
+from manymodal.core.engine import Engine
+from manymodal.core.errors import InvalidRequest, LoadError, Unsupported
+from manymodal.core.jobs import Job
+from manymodal.core.speech import Heard, SpeechRequest
+from manymodal.families.base import Description, FamilyOptions
+from manymodal.families.specialist import Specialist
+from manymodal.families.whisper.listener import Clip, Listener
+from manymodal.families.whisper.passage import RATE
+from manymodal.families.whisper.vocabulary import Vocabulary
+from manymodal.kernels.interface import Kernels
+from manymodal.media.audio import measure_recording, stream_recording
+from manymodal.media.pauses import cut_at_pauses
+from manymodal.nn.encoders.stack import ACTIVATIONS
+from manymodal.nn.weights import Weights
+from manymodal.nn.whisper import Spectrogram, WhisperDecoder, WhisperEncoder, WhisperModel
+from manymodal.text.control_tokens import ControlTokens
+
+_SMALLEST_MULTILINGUAL_VOCABULARY = 51_865
+_HOP = 160
+
+
+def _read_config(checkpoint: Checkpoint) -> Any:
+    return transformers.WhisperConfig.from_pretrained(checkpoint.folder)
+
+
+def _is_multilingual(checkpoint: Checkpoint) -> bool:
+    by_size = checkpoint.config.get("vocab_size", 0) >= _SMALLEST_MULTILINGUAL_VOCABULARY
+    return checkpoint.read_json("generation_config.json").get("is_multilingual", by_size)
+
+
+class WhisperFamily(Specialist[SpeechRequest, Clip]):
+    def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
+        super().__init__(checkpoint, options)
+        self.config = config = _read_config(checkpoint)
+        if config.activation_function not in ACTIVATIONS:
+            raise LoadError(f"The activation {config.activation_function} is not supported.")
+        self._extractor = extractor = transformers.WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
+        expected = (RATE, _HOP, 2 * _HOP * config.max_source_positions, config.num_mel_bins)
+        if (extractor.sampling_rate, extractor.hop_length, extractor.n_samples, extractor.feature_size) != expected:
+            raise LoadError("preprocessor_config.json does not describe the features that config.json calls for.")
+        self.control = Vocabulary(self.tokenizer, multilingual=_is_multilingual(checkpoint))
+        self._typed = ControlTokens(self.tokenizer, "")
+
+        generation = checkpoint.config | checkpoint.read_json("generation_config.json")
+        self.suppressed: list[int] = [i for i in generation.get("suppress_tokens") or () if 0 <= i < self.control.end]
+        self.latest_start: int = generation.get("max_initial_timestamp_index") or 50
+        heads = generation.get("alignment_heads") or ()
+        # A distilled model may still list its teacher's heads.
+        fits = all(layer < config.decoder_layers and head < config.decoder_attention_heads for layer, head in heads)
+        self._aligning_heads = heads if fits else ()
+
+    @classmethod
+    def describe(cls, checkpoint: Checkpoint, max_model_len: int | None) -> Description:
+        config = _read_config(checkpoint)
+        # The turbo and distilled models, whose decoders are shallow, answer a request to translate with a transcript.
+        translates = _is_multilingual(checkpoint) and 6 * config.decoder_layers > config.encoder_layers
+        jobs: tuple[Job, ...] = ("transcription", "translation") if translates else ("transcription",)
+        return Description(config.max_target_positions, ("audio",), jobs)
+
+    def build_inputs(self, request: SpeechRequest) -> Clip:
+        language, context = self.control.language_code(request.language), self._context(request.prompt.strip())
+        if request.time_words and not self._aligning_heads:
+            reason = "This model cannot time words: its generation_config.json names no usable alignment_heads."
+            raise Unsupported(reason, "timestamp_granularities")
+        duration = measure_recording(request.audio, "file")
+        passages = cut_at_pauses(stream_recording(request.audio, "file", RATE), RATE, self._extractor.n_samples)
+        return Clip(request, passages, duration, language, context)
+
+    def build_streaming_iter(self, engine: Engine, inputs: Clip) -> AsyncGenerator[Heard, None]:
+        return Listener(inputs, engine, self.tokenizer, self.control).events()
+
+    def load(self, weights: Weights, kernels: Kernels, seats: int) -> WhisperModel:
+        extractor = self._extractor
+        filters = torch.tensor(extractor.mel_filters, dtype=torch.float32).T
+        return WhisperModel(
+            Spectrogram(filters, extractor.n_fft, extractor.hop_length, extractor.n_samples),
+            WhisperEncoder(self.config, weights.under("model.encoder"), kernels),
+            WhisperDecoder(self.config, weights, kernels, seats, self._aligning_heads),
+        )
+
+    def _context(self, prompt: str) -> list[int]:
+        limit = self.context_length // 2
+        is_vast = self.tokenizer.surely_exceeds([prompt], limit)
+        ids = self._typed.encode_as_text(f" {prompt}") if prompt and not is_vast else []
+        if is_vast or len(ids) > limit:
+            count = f"more than {2 * limit}" if is_vast else len(ids)
+            raise InvalidRequest(f"The prompt has {count} tokens, and this model takes at most {limit}.", "prompt")
+        return ids

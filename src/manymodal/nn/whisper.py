@@ -1,0 +1,165 @@
+"""Whisper on our kernels. Only the attention from text to audio runs in PyTorch, which also lets it be read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from manymodal.kernels.interface import BLOCK_TOKENS, Kernels, Program, Segment
+from manymodal.kernels.plain import apply_norm, place_norm
+from manymodal.nn.blocks import HIDDEN, GroupedQueryAttention
+from manymodal.nn.encoders.stack import ACTIVATIONS, LayerNames, LayerShape, Projection, Stack, convolution, load_layer
+from manymodal.nn.weights import Weights
+
+_EPS = 1e-5
+_NAMES = LayerNames(
+    attention_norm="self_attn_layer_norm",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    unbiased="self_attn.k_proj",
+    out="self_attn.out_proj",
+    feed_forward_norm="final_layer_norm",
+    up="fc1",
+    down="fc2",
+)
+
+# One layer's keys and values for a window of audio, each [heads, positions, channels].
+AudioMemory = list[tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Spectrogram:
+    filters: Tensor  # [mel bins, frequencies]
+    size: int
+    hop: int
+    window_samples: int
+
+    def __call__(self, samples: Tensor) -> Tensor:
+        """Log-mel features as [frames, bins], for a whole window."""
+        padded = F.pad(samples, (0, self.window_samples - len(samples)))
+        bands = torch.stft(padded, self.size, self.hop, window=torch.hann_window(self.size), return_complex=True)
+        power = torch.view_as_real(bands[:, :-1]).square().sum(-1)
+        levels = (self.filters @ power).clamp(min=1e-10).log10()
+        return (levels.maximum(levels.max() - 8).T + 4) / 4
+
+
+def _windows(x: Tensor, stride: int) -> Tensor:
+    """[time, channels] as the flattened windows of a padded convolution of width 3."""
+    return F.pad(x, (0, 0, 1, 1)).unfold(0, 3, stride).flatten(1)
+
+
+class WhisperEncoder:
+    def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
+        width, activation = config.d_model, ACTIVATIONS[config.activation_function]
+        self._first = convolution(weights, "conv1", kernels, width, config.num_mel_bins, 3, activation="gelu")
+        self._second = convolution(weights, "conv2", kernels, width, width, 3, activation="gelu")
+        table = weights.tensor("embed_positions.weight", config.max_source_positions, width)
+        self._positions = table.to(kernels.device, copy=True)
+        shape = LayerShape(width, config.encoder_ffn_dim, config.encoder_attention_heads, _EPS, activation)
+        layers = (weights.under(f"layers.{index}") for index in range(config.encoder_layers))
+        self._stack = Stack(kernels, [load_layer(shape, _NAMES, layer, kernels) for layer in layers])
+        self._norm = place_norm(weights.layer_norm("layer_norm", width, _EPS), kernels.device)
+
+    def __call__(self, features: Tensor) -> Tensor:
+        hidden = self._second(_windows(self._first(_windows(features, 1)), 2))
+        return apply_norm(self._stack(hidden + self._positions), self._norm)
+
+
+class _DecoderLayer(NamedTuple):
+    attend_to_text: Program
+    ask_audio: Program
+    finish: Program
+    remember: Projection
+
+
+class Reading(NamedTuple):
+    """A sequence's next tokens, and the audio that it is written from."""
+
+    token_ids: Sequence[int]
+    past: int
+    seat: int  # which part of the cache is its own
+    memory: AudioMemory
+    attention: list[Tensor] | None  # if a list, the last token's [aligning heads, positions] is added to it
+
+
+def memory_dtype(kernels_dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Most CPUs run PyTorch's 16-bit attention very slowly."""
+    return torch.float32 if device.type == "cpu" else kernels_dtype
+
+
+class WhisperDecoder:
+    def __init__(
+        self, config: Any, weights: Weights, kernels: Kernels, seats: int, aligning_heads: Sequence[Sequence[int]]
+    ) -> None:
+        width, longest = config.d_model, config.max_target_positions
+        self._kernels, self._head_count = kernels, config.decoder_attention_heads
+        self._blocks_per_seat = -(-longest // BLOCK_TOKENS)
+        self._aligning = [[h for layer, h in aligning_heads if layer == i] for i in range(config.decoder_layers)]
+        decoder = weights.under("model.decoder")
+        self._embedding = head = kernels.matrix(decoder.tensor("embed_tokens.weight", config.vocab_size, width))
+        if not config.tie_word_embeddings:
+            head = kernels.matrix(weights.tensor("proj_out.weight", config.vocab_size, width))
+        self._scale = width**0.5 if config.scale_embedding else 1.0
+        self._positions = decoder.tensor("embed_positions.weight", longest, width).to(kernels.device, copy=True)
+        layers = (decoder.under(f"layers.{index}") for index in range(config.decoder_layers))
+        self._layers = [self._load_layer(config, layer, seats) for layer in layers]
+        self._head = kernels.program(seats + 1)
+        self._head.linear(HIDDEN, "logits", head, norm=decoder.layer_norm("layer_norm", width, _EPS))
+
+    def _load_layer(self, config: Any, weights: Weights, seats: int) -> _DecoderLayer:
+        kernels, width = self._kernels, config.d_model
+        activation = ACTIVATIONS[config.activation_function]
+        shape = LayerShape(width, config.decoder_ffn_dim, self._head_count, _EPS, activation)
+        layer = load_layer(shape, _NAMES, weights, kernels)
+        assert isinstance(layer.attention, GroupedQueryAttention)
+        causal = replace(layer.attention, spec=replace(shape.attention, causal=True))
+        cross = weights.under("encoder_attn")
+        attend, ask, finish = (kernels.program(config.max_target_positions + seats) for _ in range(3))
+        causal.add_to(attend, kernels.kv_cache(causal.cached_heads, seats * self._blocks_per_seat))
+        query, out = (kernels.matrix(*cross.linear({n: width}, width, bias=True)) for n in ("q_proj", "out_proj"))
+        ask.linear(HIDDEN, "queries", query, norm=weights.layer_norm("encoder_attn_layer_norm", width, _EPS))
+        finish.linear("heard", HIDDEN, out, accumulate=True)
+        layer.feed_forward.add_to(finish)
+        both, _ = cross.linear({"k_proj": width, "v_proj": width}, width, bias=False)
+        bias = F.pad(cross.tensor("v_proj.bias", width), (width, 0))
+        return _DecoderLayer(attend, ask, finish, Projection(kernels, kernels.matrix(both, bias)))
+
+    def remember(self, encoded: Tensor) -> AudioMemory:
+        dtype, memory = memory_dtype(self._kernels.dtype, self._kernels.device), []
+        for layer in self._layers:
+            both = layer.remember(encoded).unflatten(1, (2, self._head_count, -1))
+            keys, values = both.permute(1, 2, 0, 3).to(dtype).contiguous()
+            memory.append((keys, values))
+        return memory
+
+    def __call__(self, readings: Sequence[Reading], wanted_rows: Sequence[int]) -> Tensor:
+        """The logits at `wanted_rows` of the readings' tokens, taken end to end. The next call may overwrite them."""
+        device, per_seat = self._kernels.device, self._blocks_per_seat
+        ids = torch.tensor([token_id for r in readings for token_id in r.token_ids], device=device)
+        places = torch.tensor([r.past + offset for r in readings for offset in range(len(r.token_ids))], device=device)
+        segments = [
+            Segment(r.past, len(r.token_ids), list(range(r.seat * per_seat, (r.seat + 1) * per_seat))) for r in readings
+        ]
+        hidden = self._embedding.lookup(ids) * self._scale + self._positions[places]
+        for index, layer in enumerate(self._layers):
+            hidden = layer.attend_to_text.run({HIDDEN: hidden}, segments)
+            queries = layer.ask_audio.run({HIDDEN: hidden}).split([segment.rows for segment in segments])
+            heard = [self._listen(query, reading, index) for query, reading in zip(queries, readings, strict=True)]
+            hidden = layer.finish.run({HIDDEN: hidden, "heard": torch.cat(heard)})
+        return self._head.run({HIDDEN: hidden[list(wanted_rows)]})
+
+    def _listen(self, queries: Tensor, reading: Reading, layer: int) -> Tensor:
+        keys, values = reading.memory[layer]
+        queries = queries.unflatten(1, (self._head_count, -1)).transpose(0, 1).to(keys.dtype)
+        if reading.attention is not None and (heads := self._aligning[layer]):
+            scores = torch.cat([queries[head, -1:] @ keys[head].T for head in heads])
+            reading.attention.append(scores.float() * keys.shape[-1] ** -0.5)
+        return F.scaled_dot_product_attention(queries[None], keys[None], values[None])[0].transpose(0, 1).flatten(1)
+
+
+class WhisperModel(NamedTuple):
+    spectrogram: Spectrogram
+    encoder: WhisperEncoder
+    decoder: WhisperDecoder
