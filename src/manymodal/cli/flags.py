@@ -1,12 +1,14 @@
 """The flags that `serve` and `cluster` share."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from manymodal.runtime.configure import load_settings
-from manymodal.runtime.settings import DtypeName, EngineName, HubName, LogFormat, Quantization, Settings
+from manymodal.runtime.setting_values import DtypeName, EngineName, HubName, LogFormat, Quantization
+
+if TYPE_CHECKING:
+    from manymodal.runtime.settings import Settings
 
 
 def read_flags(
@@ -72,8 +74,10 @@ def read_flags(
         Option("--model-option", metavar="KEY=VALUE", help="An option of the models' family, such as max_pixels."),
     ] = None,
     **more: Any,
-) -> Settings:
+) -> "Settings":
     flags = dict(locals(), models=models or None, **more)
     del flags["config"], flags["more"]
     flags["model_options"] = dict(option.partition("=")[::2] for option in model_options) if model_options else None
+    from manymodal.runtime.configure import load_settings  # after locals() has been read
+
     return load_settings(flags, config)

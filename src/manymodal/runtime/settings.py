@@ -2,19 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, DirectoryPath, Field, PositiveInt, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from manymodal.core.sampling_fields import SamplingFields
+from manymodal.runtime.setting_values import DtypeName, EngineName, HubName, LogFormat, Quantization
 from manymodal.runtime.units import Seconds, Size
-
-EngineName = Literal["auto", "batched", "reference", "vllm"]
-Quantization = Literal["bnb-4bit", "bnb-8bit", "awq", "gptq", "fp8"]
-HubName = Literal["huggingface", "modelscope"]
-DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
-LogFormat = Literal["text", "json"]
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 

@@ -1,0 +1,9 @@
+"""The values of the settings that have a fixed few. They are apart so that --help need not import pydantic."""
+
+from typing import Literal
+
+EngineName = Literal["auto", "batched", "reference", "vllm"]
+Quantization = Literal["bnb-4bit", "bnb-8bit", "awq", "gptq", "fp8"]
+HubName = Literal["huggingface", "modelscope"]
+DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
+LogFormat = Literal["text", "json"]
