@@ -1,59 +1,90 @@
-"""Runs the workloads against the daemon and every installed peer, in alternating rounds, and prints ratios."""
+"""Measures the daemon against its peers, its own options and the machine's limits, and prints the tables."""
 
 import argparse
 import signal
-import statistics
 import sys
-from collections import defaultdict
+from pathlib import Path
 
-from bench.contenders import OURS, PEERS, RIVALS
-from bench.load import WORKLOADS
-
-Samples = dict[str, dict[str, list[float]]]  # figure, then contender
-
-
-def table(samples: Samples, peers: list[str]) -> str:
-    """Medians, and how many times better we are than the best peer."""
-    rows = [["Figure", OURS.name, *peers, "Against the best peer"], ["---"] * (len(peers) + 3)]
-    for figure, by_contender in samples.items():
-        medians = {name: statistics.median(values) for name, values in by_contender.items()}
-        cells = [f"{medians[name]:,.1f}" if name in medians else "" for name in (OURS.name, *peers)]
-        ours, ratio = medians.pop(OURS.name), ""
-        if medians:
-            is_rate = figure.endswith("_tok_s")
-            ratio = f"{ours / max(medians.values()) if is_rate else min(medians.values()) / ours:.2f}x"
-        rows.append([f"`{figure}`", *cells, ratio])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+from bench import machine, processes
+from bench.contenders import PEER_NAMES, TEXT_MODEL
+from bench.folders import HERE
+from bench.results import Results, Run
+from bench.rounds import Choices, Recorder
+from bench.sections import SECTIONS
+from bench.sections.peers import chart
+from bench.wide_checkpoints import CONFIGS
+from bench.workloads import STANDARD
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--peers", nargs="*", choices=[peer.name for peer in RIVALS])
-    parser.add_argument("--rounds", type=int, default=3)
+def _add_list(parser: argparse.ArgumentParser, flag: str, known: list[str], default: list[str] | None) -> None:
+    def parse(text: str) -> list[str]:
+        names = [name for name in text.split(",") if name]
+        if unknown := [name for name in names if name not in known]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]} is not one of {', '.join(known)}")
+        return names
+
+    parser.add_argument(flag, type=parse, default=default, metavar="A,B", help=f"among {', '.join(known)}")
+
+
+def _read_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    _add_list(parser, "--only", list(SECTIONS), None)
+    _add_list(parser, "--peers", list(PEER_NAMES), list(PEER_NAMES))
+    _add_list(parser, "--workloads", [*STANDARD, "start", "edit", "perplexity"], None)
+    _add_list(parser, "--families", list(CONFIGS), list(CONFIGS))
+    parser.add_argument("--rounds", type=int, help="default: 3, and 1 for scale, isa and schema")
+    parser.add_argument("--model", default=TEXT_MODEL, help="the text model, a SmolLM2")
+    parser.add_argument("--results", type=Path, default=HERE / "results.json", help="the raw measurements")
+    parser.add_argument("--chart", type=Path, default=HERE.parent / "docs/speed.svg")
+    parser.add_argument("--reprint", action="store_true", help="measure nothing, and report from the results file")
     args = parser.parse_args()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the running server is stopped too
+    if args.rounds is not None and args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if args.reprint and not args.results.exists():
+        parser.error(f"{args.results} does not exist: nothing has been measured")
+    return args
 
-    wanted = [peer for peer in RIVALS if args.peers is None or peer.name in args.peers]
-    peers = [peer for peer in wanted if peer.is_installed]
-    if absent := [peer.name for peer in wanted if peer not in peers]:
-        print(f"Not installed in {PEERS}: {', '.join(absent)}. `make peers` installs them.", file=sys.stderr)
 
-    samples: Samples = defaultdict(lambda: defaultdict(list))
-    for round_number in range(1, args.rounds + 1):
-        for contender in (OURS, *peers):
-            try:
-                figures = contender.measure(args.workloads)
-            except Exception as error:
-                if contender is OURS:
-                    raise
-                print(f"Round {round_number}, {contender.name} FAILED: {error!r}", file=sys.stderr)
-                continue
-            print(f"Round {round_number}, {contender.name}: {figures}", file=sys.stderr)
-            for figure, value in figures.items():
-                samples[figure][contender.name].append(value)
-    print(table(samples, [peer.name for peer in peers]))
+def _measure(name: str, results: Results, args: argparse.Namespace) -> Run:
+    choices = Choices(args.rounds or SECTIONS[name].rounds, args.model, args.peers, args.workloads, args.families)
+    recorder = Recorder(results, name, machine.describe(), choices)
+    try:
+        SECTIONS[name].measure(recorder)
+    except Exception as error:
+        recorder.fail("the section", error)
+    finally:
+        processes.stop_all()
+    return recorder.run
+
+
+def _report(name: str, run: Run) -> None:
+    minutes, seconds = divmod(round(run.seconds), 60)
+    rounds = f"Medians of {run.rounds} rounds" if run.rounds > 1 else "One round"
+    print(f"\n## {name}\n\n{rounds} on {run.hardware}, {run.started}. It took {minutes} min {seconds} s.\n")
+    if run.samples:
+        print(SECTIONS[name].report(run))
+    for failure in run.failures:
+        print(f"\nFAILED: {failure.splitlines()[0]}")
+    sys.stdout.flush()
+
+
+def main() -> int:
+    args = _read_arguments()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))  # so that the children are stopped too
+
+    results, failed = Results(args.results), False
+    for name in args.only or [name for name, section in SECTIONS.items() if section.by_default or args.reprint]:
+        run = results.runs.get(name) if args.reprint else _measure(name, results, args)
+        if run is None:
+            continue
+        _report(name, run)
+        failed |= bool(run.failures)
+        if name == "peers" and (drawing := chart(run)):
+            args.chart.write_text(drawing)
+            print(f"\nDrew {args.chart}.")
+    return int(failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

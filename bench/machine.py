@@ -1,0 +1,51 @@
+"""This machine's name and ceilings."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.folders import HERE
+from bench.results import Figures, Run
+from bench.rounds import Contender
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_a_second: float
+    flops: float
+
+    def seconds(self, read_bytes: float, operations: float) -> float:
+        """At best, reading and multiplying overlap wholly."""
+        return max(read_bytes / self.bytes_a_second, operations / self.flops)
+
+
+def _measure() -> Iterator[Figures]:
+    native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder) / "limits"
+        flags = ["-O3", native, "-ffp-contract=fast", "-fopenmp"]
+        subprocess.run([os.environ.get("CC", "cc"), *flags, HERE / "limits.c", "-o", program, "-lm"], check=True)
+        yield json.loads(subprocess.check_output([program], env={**os.environ, "OMP_PROC_BIND": "true"}))
+
+
+MACHINE = Contender("machine", _measure)
+
+
+def ceilings(run: Run, name: str = MACHINE.name) -> Ceilings:
+    """As measured between that run's own rounds, since machines drift."""
+    return Ceilings(1e9 * run.median(name, "read_gb_s"), 1e9 * run.median(name, "gflops"))
+
+
+def cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def describe() -> str:
+    stated = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{len(cores())} cores of {stated[1] if stated else platform.machine()}"

@@ -1,0 +1,28 @@
+"""The benchmark's sections. Each measures into a run, and reports from that run alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bench.results import Run
+from bench.rounds import Recorder
+from bench.sections import families, int8, isa, limits, peers, scale, schema, speculation
+
+
+@dataclass(frozen=True)
+class Section:
+    measure: Callable[[Recorder], None]
+    report: Callable[[Run], str]
+    rounds: int = 3
+    by_default: bool = True
+
+
+SECTIONS = {
+    "limits": Section(limits.measure, limits.report),
+    "peers": Section(peers.measure, peers.report),
+    "int8": Section(int8.measure, int8.report),
+    "speculation": Section(speculation.measure, speculation.report),
+    "families": Section(families.measure, families.report),
+    "scale": Section(scale.measure, scale.report, rounds=1),
+    "isa": Section(isa.measure, isa.report, rounds=1),
+    "schema": Section(schema.measure, schema.report, rounds=1, by_default=False),
+}

@@ -1,0 +1,145 @@
+"""The named families at their real widths, against transformers' `generate` on the same random weights.
+
+Both sides decode greedily to a fixed length. Random weights tend to loop, so speculation is off.
+"""
+
+import asyncio
+import math
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+
+from bench import processes
+from bench.client import Client
+from bench.contenders import OURS, PYTORCH_DTYPE, manymodal, pytorch_bytes
+from bench.costs import VALUE_BYTES
+from bench.machine import MACHINE, ceilings
+from bench.prompts import Json, clip, picture, text, user, words
+from bench.results import Figures, Run
+from bench.rounds import Contender, Recorder
+from bench.server import Server, Workload
+from bench.tables import JUDGED, Target, number, percent, table
+from bench.wide_checkpoints import CONFIGS, checkpoint
+from tests.support.layouts import tensors_of
+
+_PEER, _NARROW_PEER = "transformers", "transformers in bfloat16"
+_USERS, _OUTPUT_TOKENS, _PROMPT_WORDS, _PICTURE, _CLIP_SECONDS = 16, 32, 8, (168, 112), 1
+_SHARE_OF_BANDWIDTH = 0.8
+_MEDIA = {"qwen2-vl-2b": partial(picture, _PICTURE), "qwen2-audio": partial(clip, _CLIP_SECONDS)}
+
+
+@dataclass(frozen=True)
+class Timing:
+    first_token_s: float
+    total_s: float
+    prompt_tokens: float
+
+
+Generate = Callable[[Client, list[Json], int], Awaitable[Timing]]
+
+
+async def _through_our_server(client: Client, messages: list[Json], tokens: int) -> Timing:
+    start = time.perf_counter()
+    replies = await asyncio.gather(*(client.chat([one], tokens, temperature=0, ignore_eos=True) for one in messages))
+    first = min(reply.first_token_s for reply in replies)
+    return Timing(first, time.perf_counter() - start, fmean(reply.prompt_tokens for reply in replies))
+
+
+async def _through_generate(client: Client, messages: list[Json], tokens: int) -> Timing:
+    return Timing(**(await client.http.post("generate", json={"messages": messages, "tokens": tokens})).json())
+
+
+async def _workload(family: str, generate: Generate, client: Client) -> Figures:
+    def message() -> Json:
+        return user([_MEDIA[family](), text(words(_PROMPT_WORDS))] if family in _MEDIA else words(_PROMPT_WORDS))
+
+    await generate(client, [message()], 2)  # to warm up
+    one = await generate(client, [message()], _OUTPUT_TOKENS)
+    many = await generate(client, [message() for _ in range(_USERS)], _OUTPUT_TOKENS)
+    return {
+        "one_tok_s": _OUTPUT_TOKENS / one.total_s,
+        "decode_tok_s": (_OUTPUT_TOKENS - 1) / (one.total_s - one.first_token_s),
+        "many_tok_s": _USERS * _OUTPUT_TOKENS / many.total_s,
+        "prompt_tokens": one.prompt_tokens,
+    }
+
+
+def active_bytes(config: Json) -> float:
+    """The weights that one decode step reads: the layers with only the chosen experts, and the output layer."""
+    chosen = config.get("num_experts_per_tok", 1) / config.get("n_routed_experts", 1)
+    head = "embed_tokens" if config.get("tie_word_embeddings") else "lm_head"
+    shapes = {name: shape for name, shape in tensors_of(config).items() if "model.layers." in name or head in name}
+    return VALUE_BYTES * sum(
+        math.prod(shape) * (chosen if ".experts." in name else 1) for name, shape in shapes.items()
+    )
+
+
+async def _decode_only(client: Client) -> Figures:
+    """With the shortest of prompts, since emulated bfloat16 reads one slowly."""
+    tokens = _OUTPUT_TOKENS // 2
+    one = await _through_generate(client, [user(words(1))], tokens)
+    return {"decode_tok_s": (tokens - 1) / (one.total_s - one.first_token_s)}
+
+
+def _line_up(family: str) -> Iterator[Contender]:
+    model = checkpoint(family)
+
+    def serving(name: str, server: Server, workload: Workload) -> Contender:
+        return server.contender(f"{name}, {family}", workload, warm=False)
+
+    def generate_in(dtype: str) -> Server:
+        command = [sys.executable, "-m", "bench.generate_server", str(model), dtype]
+        return Server(command, model, pytorch_bytes(model, dtype))
+
+    yield Contender(f"{MACHINE.name}, {family}", MACHINE.measure)
+    yield serving(OURS, manymodal(model, "--no-speculation"), partial(_workload, family, _through_our_server))
+    if PYTORCH_DTYPE != "bfloat16":  # one user's decoding is bound by memory, where even emulated bfloat16 can win
+        yield serving(_NARROW_PEER, generate_in("bfloat16"), _decode_only)
+    yield serving(_PEER, generate_in(PYTORCH_DTYPE), partial(_workload, family, _through_generate))
+
+
+def measure(recorder: Recorder) -> None:
+    families = recorder.choices.families
+    recorder.run.facts["pytorch_dtype"] = PYTORCH_DTYPE
+    recorder.run.facts["active_bytes"] = {family: active_bytes(CONFIGS[family]) for family in families}
+    for family in families:
+        recorder.alternate(list(_line_up(family)))
+        processes.stop_all()
+
+
+def _best_of_peer(run: Run, family: str, figure: str) -> tuple[float, str]:
+    """Its rate, and the type that gave it."""
+    usual, narrow = (run.median(f"{name}, {family}", figure) for name in (_PEER, _NARROW_PEER))
+    return (narrow, "bfloat16") if narrow > usual else (usual, run.facts["pytorch_dtype"])
+
+
+def report(run: Run) -> str:
+    figures = {
+        "decode_tok_s": ("one user, decoding", Target("at least", 1.5)),
+        "one_tok_s": ("one user, with the prompt", Target("at least", 1.5)),
+        "many_tok_s": ("sixteen users, with the prompts", Target("at least", 4)),
+    }
+    speeds, reading = [], []
+    for family, active in run.facts["active_bytes"].items():
+        ours, theirs = (partial(run.median, f"{name}, {family}") for name in (OURS, _PEER))
+        for figure, (title, target) in figures.items():
+            best, dtype = _best_of_peer(run, family, figure)
+            judged = target.cells(ours(figure) / best)
+            speeds.append([family, title, number(ours(figure)), number(best), dtype, *judged])
+        rate, limit = ours("decode_tok_s") * active, ceilings(run, f"{MACHINE.name}, {family}").bytes_a_second
+        met = Target("at least", _SHARE_OF_BANDWIDTH).cells(rate / limit)[-1]
+        prompts = " and ".join(f"{side('prompt_tokens'):.0f}" for side in (ours, theirs))
+        sizes = [number(value / 1e9) for value in (active, rate, limit)]
+        reading.append([family, *sizes, percent(rate / limit), f"at least {_SHARE_OF_BANDWIDTH:.0%}", met, prompts])
+    headings = ["Active weights, GB", "Read, GB/s", "Limit, GB/s", "Share", "Target", "Met", "Both prompts, tokens"]
+    return "\n\n".join(
+        [
+            table(["Family", "Tokens a second", OURS, _PEER, "Its type", *JUDGED], speeds),
+            table(["One user's decoding", *headings], reading),
+            f"Every reply is {_OUTPUT_TOKENS} tokens. A request carries a {_PICTURE[0]} x {_PICTURE[1]} picture or a "
+            f"{_CLIP_SECONDS} s clip where the family takes one.",
+        ]
+    )
