@@ -4,13 +4,16 @@ PYTHON ?= $(or $(shell for p in python3 python3.13 python3.12 python3.11 python;
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt $(wildcard src/manymodal/kernels/csrc/*)
 
-.PHONY: run test test-vllm lint bench peers
+.PHONY: run test test-asan test-vllm lint bench peers
 
 run: .venv/installed
 	$(BIN)/manymodal serve $(or $(MODEL),--config configs/default.yaml) $(ARGS)
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-asan: .venv/installed-dev
+	$(BIN)/python -m tests.kernels.under_asan $(ARGS)
 
 test-vllm: .venv-vllm/installed
 	VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo .venv-vllm/vllm/bin/pytest tests/on_vllm $(ARGS)

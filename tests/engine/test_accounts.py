@@ -1,6 +1,7 @@
 """Whatever happens, in whatever order, the scheduler's and the cache's accounts balance."""
 
 from collections import Counter
+from itertools import takewhile
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -8,17 +9,19 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from manymodal.core.prompt import MediaSpan, Prompt
 from manymodal.engines.batched.blocks import BlockPool
+from manymodal.engines.batched.drafts import Drafter
 from manymodal.engines.batched.scheduler import Scheduler, StepLimits
 from manymodal.engines.batched.sequence import Sequence, blocks_for
 
-LIMITS = StepLimits(sequences=4, prefill_tokens=40, prefill_tokens_beside_streams=20)
+LIMITS = StepLimits(sequences=4, prefill_tokens=40, prefill_tokens_beside_streams=20, rows_with_drafts=9)
 CONTEXT = 96
 PICTURES = [b"a", b"b"]
 
 
-def meaning(sequence, position):
+def meaning(sequence, position, draft=()):
     """All that a position's keys and values depend on."""
-    return tuple(sequence.tokens[: position + 1]), tuple(span.key for span in sequence.media_in(0, position + 1))
+    tokens = (*sequence.tokens, *draft)[: position + 1]
+    return tokens, tuple(span.key for span in sequence.media_in(0, position + 1))
 
 
 class Accounts(RuleBasedStateMachine):
@@ -31,7 +34,8 @@ class Accounts(RuleBasedStateMachine):
     @rule(runs=st.lists(st.sampled_from([1, 2]), min_size=1, max_size=6), picture=st.sampled_from([None, *PICTURES]))
     def add(self, runs, picture):
         tokens = [token for token in runs for _ in range(13)]
-        self.live.append(Sequence(Prompt(tokens, [MediaSpan(4, 8, picture, None)] if picture else ())))
+        prompt = Prompt(tokens, [MediaSpan(4, 8, picture, None)] if picture else ())
+        self.live.append(Sequence(prompt, drafter=Drafter(CONTEXT, least_chance=0)))
         self.scheduler.add(self.live[-1])
 
     @rule(picture=st.sampled_from(PICTURES))
@@ -48,14 +52,16 @@ class Accounts(RuleBasedStateMachine):
         for _ in range(steps):
             chunks = self.scheduler.plan()
             assert chunks or not self.live or any(map(self.scheduler.awaited_media, self.scheduler.running))
-            assert sum(chunk.end - chunk.start for chunk in chunks) <= LIMITS.sequences + LIMITS.prefill_tokens
+            assert sum(chunk.rows for chunk in chunks) <= LIMITS.sequences + LIMITS.prefill_tokens
             for chunk in chunks:
                 sequence = chunk.sequence
-                for position in range(chunk.start, chunk.end):
-                    self.memory[sequence.blocks[position // 16], position % 16] = meaning(sequence, position)
+                for position in range(chunk.start, chunk.start + chunk.rows):
+                    slot = sequence.blocks[position // 16], position % 16
+                    self.memory[slot] = meaning(sequence, position, chunk.draft)
                 if not fails:
-                    self.scheduler.commit(chunk)
-                    sequence.tokens += [1] * chunk.reaches_end
+                    accepted = len(list(takewhile(lambda token: token == 1, chunk.draft[:3])))
+                    sequence.tokens += [1] * (accepted + chunk.reaches_end)
+                    self.scheduler.commit(chunk._replace(end=chunk.end + accepted))
                 if fails or len(sequence.tokens) == CONTEXT:
                     self.live.remove(sequence)
                     self.scheduler.remove(sequence)
@@ -79,6 +85,7 @@ class Accounts(RuleBasedStateMachine):
     @invariant()
     def every_sequence_reads_its_own_past(self):
         for sequence in self.live:
+            assert sequence.missing_blocks >= 0
             assert sequence.cached_tokens < sequence.prompt_length
             for position in range(sequence.computed):
                 assert self.memory[sequence.blocks[position // 16], position % 16] == meaning(sequence, position)

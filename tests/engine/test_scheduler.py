@@ -105,7 +105,7 @@ def test_every_sequence_finishes_reading_only_its_own_tokens(requests, blocks):
                 final_length[added(scheduler, [topic] * length)] = length + new_tokens
         chunks = scheduler.plan()
         assert bool(chunks) == bool(final_length)
-        for sequence, start, end in chunks:
+        for sequence, start, end, _ in chunks:
             cache |= {(sequence.blocks[p // 16], p % 16): tuple(sequence.tokens[: p + 1]) for p in range(start, end)}
         for chunk in chunks:
             sequence = chunk.sequence

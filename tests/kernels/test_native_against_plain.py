@@ -18,7 +18,7 @@ except ImportError:
 
 CPU = torch.device("cpu")
 # As a share of the result's largest value. The twin runs in float32, and bfloat16 rounds at 2**-9.
-TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-6}
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-6, torch.int8: 2**-12}
 twin = PlainKernels(CPU, torch.float32)
 
 
@@ -60,6 +60,49 @@ def test_linear(kernels, activation, norm_kind, inputs, outputs):
         assert_close(*(program.run(given) for program in programs), kernels.dtype)
 
 
+def test_linear_over_several_bands_of_rows(kernels):
+    weight, x = noise(70, 33), noise(803, 33)
+    (program := kernels.program(len(x))).linear("x", "y", kernels.matrix(weight))
+    assert_close(program.run({"x": x}), x @ weight.T, kernels.dtype)
+
+
+@pytest.fixture
+def int8(instruction_set):
+    kernels = native.NativeKernels(instruction_set, torch.bfloat16, int8=True).for_layer(0)
+    kernels.threads = 2
+    return kernels
+
+
+def as_stored(kernels, weight):
+    return kernels.matrix(weight).lookup(torch.arange(len(weight)))
+
+
+@pytest.mark.parametrize("activation", ["none", "swiglu"])
+@pytest.mark.parametrize(("inputs", "outputs"), [(3, 2), (33, 70), (129, 194), (400, 34), (960, 64)])
+def test_int8_linear_is_the_plain_product_of_the_rounded_weights(int8, activation, inputs, outputs):
+    weight, bias, norm = noise(outputs, inputs), noise(outputs), Norm(noise(inputs), 1e-5)
+    weight[:, 128:] /= 8
+    weight[1, :128] = 0
+    rounded = as_stored(int8, weight)
+    for run, rounded_run in zip(weight.split(128, 1), rounded.split(128, 1), strict=True):
+        assert ((run - rounded_run).abs() <= run.abs().amax(1, keepdim=True) / 253).all()
+    (ours := int8.program(41)).linear("x", "y", int8.matrix(weight, bias, activation), norm=norm)
+    (plain := twin.program(41)).linear("x", "y", twin.matrix(rounded, bias, activation), norm=norm)
+    x = noise(41, inputs)
+    assert_close(whole := ours.run({"x": x}).clone(), plain.run({"x": x}), torch.int8)
+    for rows in (*range(1, 15), 25):
+        assert ours.run({"x": x[-rows:]}).equal(whole[-rows:])
+
+
+def test_int8_sums_do_not_overflow_and_nans_are_not_lost(int8):
+    (program := int8.program(6)).linear("x", "y", int8.matrix(torch.ones(1, 4096)))
+    x = torch.tensor([[1.0], [-1e30], [0.0], [1.0], [1.0], [1.0]]).repeat(1, 4096)
+    x[3, 7], x[4, 4095], x[5, 130] = math.nan, math.inf, -math.inf
+    y = program.run({"x": x})[:, 0]
+    assert y[:3].tolist() == pytest.approx([4096, -4096e30, 0], rel=1e-5)
+    assert y[3:].isnan().all()
+
+
 def test_activations_survive_huge_inputs(kernels):
     x = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]]).bfloat16().float()
     for activation in ("swiglu", "gelu", "gelu_tanh", "quick_gelu"):
@@ -99,10 +142,13 @@ ROUTINGS = [
 ]
 
 
-def experts_programs(routing, *all_kernels, poisoned=()):
+def experts_programs(routing, *all_kernels, poisoned=(), rounded_by=None):
     count, norm = routing.experts + routing.shared, Norm(noise(50), 1e-6)
     ups, downs = noise(count, 42, 50) / 8, noise(count, 50, 21) / 4
     ups[list(poisoned)] = math.nan
+    if rounded_by:  # to whole steps of a power of two, which both int8 and bfloat16 hold exactly
+        ups, downs = ((weights * rounded_by).round().clamp(-127, 127) / rounded_by for weights in (ups, downs))
+        ups[..., 0] = downs[..., 0] = 127 / rounded_by
     for k in all_kernels:
         up, down = [k.matrix(w, None, "swiglu") for w in ups], [k.matrix(w) for w in downs]
         (program := k.program(60)).experts("x", "logits", routing, up, down, norm)
@@ -115,6 +161,13 @@ def test_experts(kernels, routing):
     for rows in (1, 5, 60):
         given = {"x": noise(rows, 50), "logits": torch.randn(rows, routing.experts + routing.gated_shared)}
         assert_close(*(program.run(given) for program in programs), kernels.dtype)
+
+
+def test_int8_experts(int8):
+    programs = list(experts_programs(ROUTINGS[1], int8, twin, rounded_by=256))
+    for rows in (1, 5, 60):
+        given = {"x": noise(rows, 50), "logits": torch.randn(rows, 12)}
+        assert_close(*(program.run(given) for program in programs), torch.int8)
 
 
 def test_experts_that_were_not_chosen_do_not_run(kernels):
@@ -159,13 +212,13 @@ def test_paged_attention(kernels, heads, variant):
     )
     scattered = random.Random(0).sample(range(40), 39)
     tables, past = [scattered[index::3] for index in range(3)], [0, 0, 0]
-    for counts in [(1, 16, 37), (1, 1, 1), (15, 1, 100), (1, 31, 1), (1, 1, 1)]:
-        segments = [Segment(*fields) for fields in zip(past, counts, tables, strict=True)]
+    for counts in [(1, 16, 37), (1, 1, 1), (15, 1, 100), (1, 31, 1), (1, 1, 1), (1,), (3,)]:
+        segments = [Segment(*fields) for fields in zip(past, counts, tables, strict=False)]
         scale = torch.rand(sum(counts)) + 0.5 if variant == "half rotated" else None
         angles = torch.randn(sum(counts), pairs or 0)
         given = ({"qkv": noise(sum(counts), heads.qkv_width)}, segments, Rotation(angles.cos(), angles.sin(), scale))
         assert_close(*(program.run(*given) for program in programs), kernels.dtype)
-        past = [done + count for done, count in zip(past, counts, strict=True)]
+        past = [done + count for done, count in zip(past, counts, strict=False)]
 
 
 def test_a_rows_bits_do_not_depend_on_how_rows_are_batched(kernels):

@@ -42,6 +42,34 @@ def test_every_family_answers_with_only_its_layers_quantized(miniature, model_ty
         assert ours == pytest.approx(exact, abs=1.0 if quantization == "bnb-4bit" else 0.3)
 
 
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_every_family_answers_in_int8(miniature, model_type):
+    model = load(miniature(model_type), quantization="int8", dtype="float32")
+    decoder = model.engine.runner._decoder
+    routers = [x.feed_forward.router for x in decoder.layers if isinstance(x.feed_forward, MixtureOfExperts)]
+    assert decoder.head.is_int8 and all(layer.attention.out.is_int8 for layer in decoder.layers)
+    assert not any(router.is_int8 for router in routers)
+    with serving(model, load(miniature(model_type), "exact", dtype="float32")) as api:
+        fields = asking(api, "Hello") | {"max_tokens": 1}
+        ours, exact = (scores(api.chat(**fields, model=name)) for name in ("tiny", "exact"))
+        assert ours != exact
+        assert ours == pytest.approx(exact, abs=0.3)
+
+
+def perplexity(api):
+    ids = api.model.family.tokenizer.encode(TEXT)
+    logprobs = api.complete(prompt=ids, echo=True, logprobs=0, max_tokens=0)["choices"][0]["logprobs"]
+    return math.exp(-sum(logprobs["token_logprobs"][1:]) / (len(ids) - 1))
+
+
+def test_int8_keeps_perplexity_within_a_hundredth():
+    with (
+        serving(load(downloaded(SMOL_TEXT))) as exact,
+        serving(load(downloaded(SMOL_TEXT), quantization="int8")) as api,
+    ):
+        assert perplexity(api) == pytest.approx(perplexity(exact), rel=0.01)
+
+
 def test_encoders_stay_exact_on_both_engines(tiny_vision):
     pixels = torch.full((3, 48, 48), 99, dtype=torch.uint8)
     encoders = [
@@ -58,9 +86,7 @@ def test_encoders_stay_exact_on_both_engines(tiny_vision):
 def test_perplexity_is_that_of_transformers_under_the_same_quantization(quantization):
     folder = downloaded(SMOL_TEXT)
     with serving(load(folder, quantization=quantization, dtype="float32")) as api:
-        ids = api.model.family.tokenizer.encode(TEXT)
-        logprobs = api.complete(prompt=ids, echo=True, logprobs=0, max_tokens=0)["choices"][0]["logprobs"]
-    ours = math.exp(-sum(logprobs["token_logprobs"][1:]) / (len(ids) - 1))
+        ids, ours = api.model.family.tokenizer.encode(TEXT), perplexity(api)
     same = (
         {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"} if quantization == "bnb-4bit" else {"load_in_8bit": True}
     )
@@ -83,9 +109,10 @@ def test_memory_falls(tiny_text):
             return (psutil.Process().memory_info().rss - before) >> 20
 
     growth(tiny_text, "bnb-4bit")  # so that bitsandbytes' own memory is not counted
-    full, eight, four = (growth(downloaded(SMOL_TEXT), name) for name in (None, "bnb-8bit", "bnb-4bit"))
-    print(f"Resident growth in MiB: {full} in bfloat16, {eight} in 8 bits, {four} in 4")
+    full, int8, eight, four = (growth(downloaded(SMOL_TEXT), name) for name in (None, "int8", "bnb-8bit", "bnb-4bit"))
+    print(f"Resident growth in MiB: {full} in bfloat16, {int8} in int8, {eight} in 8 bits, {four} in 4")
     assert four < eight < 0.8 * full
+    assert int8 < 0.7 * full
 
 
 @pytest.mark.parametrize(
@@ -95,6 +122,9 @@ def test_memory_falls(tiny_text):
         ({"quantization": "awq"}, "needs the vllm engine"),
         ({"tensor_parallel_size": 2, "engine": "batched"}, "needs --engine vllm"),
         ({"quantization": "bnb-4bit", "kernels": "avx2"}, "Leave it out"),
+        ({"quantization": "int8", "engine": "reference"}, "needs the batched engine.*bnb-8bit"),
+        ({"quantization": "int8", "kernels": "plain"}, "plain kernels lack it.*bnb-8bit"),
+        ({"quantization": "int8", "dtype": "float16"}, "in bfloat16 or float32"),
     ],
 )
 def test_what_needs_another_engine_says_what_to_do(tiny_text, monkeypatch, settings, advice):

@@ -26,7 +26,9 @@ def read_flags(
     engine: Annotated[EngineName | None, Option(help="auto takes vllm on a GPU, or else batched.")] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1 and so on.")] = None,
     dtype: Annotated[DtypeName | None, Option(help="auto follows the checkpoint.")] = None,
-    quantization: Annotated[Quantization | None, Option(help="awq, gptq and fp8 need the vllm engine.")] = None,
+    quantization: Annotated[
+        Quantization | None, Option(help="int8 is the fast one on a CPU. awq, gptq and fp8 need the vllm engine.")
+    ] = None,
     tensor_parallel_size: Annotated[int | None, Option(help="GPUs for each model, on the vllm engine.")] = None,
     gpu_memory_utilization: Annotated[float | None, Option(help="The share of each GPU to use. [default: 0.9]")] = None,
     enforce_eager: Annotated[
@@ -37,6 +39,10 @@ def read_flags(
     hf_token: Annotated[str | None, Option(help="For private and gated models. [default: HF_TOKEN]")] = None,
     offline: Annotated[bool | None, Option("--offline", help="Use only what has been downloaded.")] = None,
     kernels: Annotated[str | None, Option(help="auto, plain, or an instruction set such as avx2.")] = None,
+    speculation: Annotated[
+        bool | None,
+        Option("--speculation/--no-speculation", help="Guess ahead where a reply repeats earlier text. [default: on]"),
+    ] = None,
     max_model_len: Annotated[int | None, Option(help="The context in tokens. [default: the model's]")] = None,
     max_num_seqs: Annotated[int | None, Option(help="Sequences in one batch. [default: 64]")] = None,
     max_num_queued_reqs: Annotated[

@@ -89,6 +89,7 @@ class CudaProgram(PlainProgram):
 
 class CudaKernels(PlainKernels):
     name = "cuda"
+    cheap_rows = 8
 
     def program(self, max_rows: int) -> Program:
         return CudaProgram(self.device)

@@ -144,9 +144,14 @@ class Kernels(ABC):
     name: str
     device: torch.device
     dtype: torch.dtype
+    cheap_rows = 1  # a step with this many rows takes little longer than with one
 
     def for_layer(self, index: int) -> "Kernels":
         """Those for one of the decoder's layers, which may be quantized or on another device."""
+        return self
+
+    def for_head(self) -> "Kernels":
+        """Those for the matrix that makes the logits."""
         return self
 
     def unquantized(self) -> "Kernels":

@@ -1,10 +1,10 @@
-"""The native CPU kernels: weight packing, and the checks that make passing raw addresses safe."""
+"""The native CPU kernels: the checks that make passing raw addresses safe."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from manymodal.kernels import _native  # type: ignore[attr-defined]
@@ -23,12 +23,9 @@ from manymodal.kernels.interface import (
     Segment,
 )
 from manymodal.kernels.memory import WeightArena, untouched
+from manymodal.kernels.packing import PANEL, SIDE, PackedMatrix, pad, round_up
 
 DTYPES = (torch.float32, torch.bfloat16)
-
-# csrc/ops.h describes the layout.
-_SIDE = 16
-_PANEL = 2 * _SIDE
 
 
 def instruction_sets() -> list[str]:
@@ -36,45 +33,8 @@ def instruction_sets() -> list[str]:
     return _native.instruction_sets()
 
 
-def _round_up(n: int, multiple: int) -> int:
-    return -(-n // multiple) * multiple
-
-
-def _pad(x: Tensor, dim: int, multiple: int) -> Tensor:
-    missing = -x.shape[dim] % multiple
-    return F.pad(x, [0, 0] * (x.ndim - 1 - dim) + [0, missing]) if missing else x
-
-
-def _into_panels(rows: Tensor, gated: bool) -> Tensor:
-    """[outputs, ...] as [panel, half, 16, ...]."""
-    if gated:
-        return _pad(rows.unflatten(0, (2, -1)), 1, _SIDE).unflatten(1, (-1, _SIDE)).transpose(0, 1)
-    return _pad(rows, 0, _PANEL).unflatten(0, (-1, 2, _SIDE))
-
-
 def _cache_shape(heads: Heads, blocks: int) -> tuple[int, ...]:
-    return (heads.kv, blocks, _round_up(heads.size, _SIDE) * _SIDE)
-
-
-class PackedMatrix(Matrix):
-    def __init__(self, weight: Tensor, bias: Tensor | None, activation: Activation, arena: WeightArena) -> None:
-        gated = activation == "swiglu"
-        assert weight.ndim == 2 or (bias is None and activation == "none")
-        self.activation = activation
-        self.dtype = weight.dtype
-        self.groups, rows, self.inputs = weight.shape if weight.ndim == 3 else (1, *weight.shape)
-        self.outputs = rows // 2 if gated else rows
-        if weight.ndim == 3:
-            weight = _pad(weight, 1, _PANEL).flatten(0, 1)
-        # Moving 32-bit words keeps each pair of bfloat16 steps together.
-        words = _pad(weight, 1, _SIDE).contiguous().view(torch.int32)
-        squares = _into_panels(words, gated).unflatten(3, (-1, _SIDE * weight.itemsize // 4)).permute(0, 3, 1, 4, 2)
-        self.words = arena.take(squares.shape, torch.int32).copy_(squares)  # [panel, chunk, half, word, column]
-        self.bias = None if bias is None else _into_panels(bias.float(), gated).contiguous()
-
-    def lookup(self, ids: Tensor) -> Tensor:
-        words = self.words[ids // _PANEL, :, ids // _SIDE % 2, :, ids % _SIDE]
-        return words.contiguous().view(self.dtype).flatten(1)[:, : self.inputs].float()
+    return (heads.kv, blocks, round_up(heads.size, SIDE) * SIDE)
 
 
 class NativeProgram(Program):
@@ -95,7 +55,7 @@ class NativeProgram(Program):
     def _buffer(self, name: str, width: int) -> tuple[int, int]:
         if name not in self._buffers:
             # An odd number of cache lines a row spreads a column over all the cache's sets.
-            stride = _round_up(width, _PANEL) + _SIDE
+            stride = round_up(width, PANEL) + SIDE
             self._buffers[name] = untouched((self._max_rows, stride), torch.float32)[:, :width]
         buffer = self._buffers[name]
         if buffer.shape[1] != width:
@@ -108,13 +68,13 @@ class NativeProgram(Program):
         return self._vector(norm.weight, width), self._vector(norm.bias, width), norm.eps
 
     def _vector(self, values: Tensor | None, width: int) -> int:
-        return self._address(None if values is None else _pad(values.float().view(width), 0, _SIDE))
+        return self._address(None if values is None else pad(values.float().view(width), 0, SIDE))
 
     def _matrix(self, matrix: Matrix) -> tuple[object, ...]:
         assert isinstance(matrix, PackedMatrix) and matrix.dtype == self._kernels.dtype
-        words, groups = matrix.words, matrix.groups
-        shape = (matrix.inputs, matrix.outputs, len(words) // groups, groups, words.nbytes // groups)
-        return self._address(words), self._address(matrix.bias), *shape, _native.Activation[matrix.activation]
+        addresses = self._address(matrix.words), self._address(matrix.bias)
+        shape = (matrix.inputs, matrix.outputs, matrix.panels, matrix.groups, matrix.words[0].nbytes)
+        return *addresses, *shape, matrix.is_int8, _native.Activation[matrix.activation]
 
     def linear(
         self, source: str, target: str, matrix: Matrix, *, norm: Norm | None = None, accumulate: bool = False
@@ -167,7 +127,7 @@ class NativeProgram(Program):
         ((width, inner),) = {(m.inputs, m.outputs) for m in ups} | {(m.outputs, m.inputs) for m in downs}
         assert len(up) == len(down) == routing.experts + routing.shared and inner > 0
         assert routing.chosen <= routing.experts and routing.experts % routing.groups == 0
-        assert all(matrix.bias is None for matrix in (*ups, *downs))
+        assert all(matrix.bias is None and matrix.is_int8 == ups[0].is_int8 for matrix in (*ups, *downs))
         counts = (routing.experts, routing.chosen, routing.shared, routing.groups, routing.chosen_groups)
         rules = (routing.sigmoid, routing.normalise, routing.gated_shared, routing.scale)
         self._program.add_experts(
@@ -202,17 +162,34 @@ class NativeProgram(Program):
 
 
 class NativeKernels(Kernels):
-    def __init__(self, instruction_set: str, dtype: torch.dtype) -> None:
+    def __init__(self, instruction_set: str, dtype: torch.dtype, *, int8: bool = False) -> None:
         assert dtype in DTYPES
         self.instruction_set = instruction_set
-        self.name = f"native {instruction_set}"
+        self.name = f"native {instruction_set}{' with int8' if int8 else ''}"
         self.device = torch.device("cpu")
         self.dtype = dtype
         self.threads = torch.get_num_threads()
+        self.cheap_rows = _native.tile_rows(instruction_set)
         self._arena = WeightArena()
+        self._int8_decoder = int8
+        self._int8 = False
+
+    def _with_int8(self, int8: bool) -> Kernels:
+        kernels = copy.copy(self)
+        kernels._int8 = int8
+        return kernels
+
+    def for_layer(self, index: int) -> Kernels:
+        return self._with_int8(self._int8_decoder)
+
+    def for_head(self) -> Kernels:
+        return self._with_int8(self._int8_decoder)
+
+    def unquantized(self) -> Kernels:
+        return self._with_int8(False)
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Matrix:
-        return PackedMatrix(weight.to(self.dtype), bias, activation, self._arena)
+        return PackedMatrix(weight.to(self.dtype), bias, activation, self._arena, int8=self._int8 and weight.ndim == 2)
 
     def kv_cache(self, heads: Heads, blocks: int) -> KVCache:
         keys = untouched(_cache_shape(heads, blocks), self.dtype)

@@ -68,5 +68,5 @@ def load_decoder(config: Any, weights: Weights, kernels: Kernels) -> Decoder:
             for index in range(config.num_layers)
         ],
         final_norm=stack.rms_norm("final_layernorm", config.hidden_size, config.layernorm_epsilon),
-        head=kernels.matrix(weights.tensor("output_layer.weight", *shape)),
+        head=kernels.for_head().matrix(weights.tensor("output_layer.weight", *shape)),
     )

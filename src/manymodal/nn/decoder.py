@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from manymodal.kernels.interface import BLOCK_TOKENS, Kernels, Matrix, Norm, Program
-from manymodal.nn.blocks import HIDDEN, Layer
+from manymodal.nn.blocks import HIDDEN, Layer, MixtureOfExperts
 from manymodal.nn.rotary import Rotary
 
 # Turns a media span's payload into [span length, hidden size].
@@ -28,16 +28,22 @@ class Decoder:
         width = sum(layer.attention.cached_heads.cached_width for layer in self.layers)
         return width * BLOCK_TOKENS * self.kernels.dtype.itemsize
 
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.feed_forward, MixtureOfExperts) for layer in self.layers)
+
     def body_program(self, max_rows: int, cache_blocks: int) -> Program:
-        """From embeddings to hidden states, over a new KV cache."""
+        """From embeddings through the last attention, over a new KV cache."""
         program = self.kernels.program(max_rows)
         for index, layer in enumerate(self.layers):
-            layer.add_to(program, self.kernels.for_layer(index).kv_cache(layer.attention.cached_heads, cache_blocks))
+            cache = self.kernels.for_layer(index).kv_cache(layer.attention.cached_heads, cache_blocks)
+            (layer.attention if index == len(self.layers) - 1 else layer).add_to(program, cache)
         return program
 
     def head_program(self, max_rows: int) -> Program:
-        """From hidden states to logits."""
+        """From there to logits. No other token depends on this part, so most of a prompt skips it."""
         program = self.kernels.program(max_rows)
+        self.layers[-1].feed_forward.add_to(program)
         program.linear(HIDDEN, "logits", self.head, norm=self.final_norm)
         return program
 

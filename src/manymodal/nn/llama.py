@@ -96,13 +96,11 @@ def assemble(
 ) -> Decoder:
     """`body` is the prefix of every tensor but lm_head."""
     stack, shape = weights.under(body), (config.vocab_size, config.hidden_size)
-    embedding = head = kernels.matrix(stack.tensor("embed_tokens.weight", *shape))
     # Like transformers, believe a stored head that differs over a config that says it is tied.
-    if not tied or (
-        "lm_head.weight" in weights
-        and not weights.tensor("lm_head.weight", *shape).equal(stack.tensor("embed_tokens.weight", *shape))
-    ):
-        head = kernels.matrix(weights.tensor("lm_head.weight", *shape))
+    if tied and "lm_head.weight" in weights:
+        tied = weights.tensor("lm_head.weight", *shape).equal(stack.tensor("embed_tokens.weight", *shape))
+    embedding = (kernels.for_head() if tied else kernels).matrix(stack.tensor("embed_tokens.weight", *shape))
+    head = embedding if tied else kernels.for_head().matrix(weights.tensor("lm_head.weight", *shape))
     layers = [
         load_layer(index, stack.under(f"layers.{index}"), kernels.for_layer(index))
         for index in range(config.num_hidden_layers)

@@ -40,5 +40,5 @@ def load_decoder(config: Any, weights: Weights, kernels: Kernels) -> Decoder:
             for index in range(config.num_hidden_layers)
         ],
         final_norm=stack.rms_norm("ln_f", config.hidden_size, config.layer_norm_epsilon),
-        head=kernels.matrix(weights.tensor("lm_head.weight", *shape)),
+        head=kernels.for_head().matrix(weights.tensor("lm_head.weight", *shape)),
     )

@@ -37,6 +37,8 @@ def choose_engine(
         raise LoadError(f"{vllm_only} needs --engine vllm. The others spread layers over GPUs by themselves.")
     if entry.quantization and "quantization_config" in family.checkpoint.config:
         raise LoadError("The checkpoint is quantized already. Leave --quantization out.")
+    if entry.quantization == "int8":
+        _check_int8(family, entry, device)
     if entry.engine == "reference":
         return EngineChoice("reference")
 
@@ -47,6 +49,18 @@ def choose_engine(
     if entry.engine == "batched":
         raise LoadError(f"The batched engine does not support {missing}. Use --engine auto or reference.")
     return EngineChoice("reference", missing)
+
+
+def _check_int8(family: Family, entry: ModelEntry, device: torch.device) -> None:
+    if device.type != "cpu":
+        obstacle = f"runs on a CPU, not on {device}"
+    elif entry.engine == "reference":
+        obstacle = "needs the batched engine"
+    elif missing := _missing_from_batched(family):
+        obstacle = f"needs the batched engine, which does not support {missing}"
+    else:
+        return
+    raise LoadError(f"--quantization int8 {obstacle}. Use bnb-8bit instead.")
 
 
 def _missing_from_batched(family: Family) -> str | None:

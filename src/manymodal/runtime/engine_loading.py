@@ -75,7 +75,7 @@ class EngineLoader:
         return BatchedEngine(
             model,
             cache_blocks=blocks,
-            limits=StepLimits(entry.max_num_seqs, *prefill),
+            limits=StepLimits(entry.max_num_seqs, *prefill, kernels.cheap_rows if entry.speculation else 0),
             context_length=family.context_length,
             stall_timeout=entry.stall_timeout,
         )

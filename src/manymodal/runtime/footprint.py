@@ -10,6 +10,7 @@ from manymodal.families.base import Family
 from manymodal.families.specialist import AnyFamily
 from manymodal.kernels.bnb import BYTES_PER_WEIGHT
 from manymodal.kernels.interface import BLOCK_TOKENS
+from manymodal.kernels.packing import INT8_BYTES_PER_WEIGHT
 from manymodal.nn.weights import Weights
 from manymodal.runtime import hardware
 from manymodal.runtime.settings import ModelEntry, Settings
@@ -39,7 +40,7 @@ def weight_bytes(family: AnyFamily, dtype: torch.dtype, quantization: str | None
         size = sum(path.stat().st_size for path in checkpoint.folder.glob("pytorch_model*.bin"))
         return size * dtype.itemsize // stored.itemsize, []
     rest, layers = Weights(checkpoint).sizes_as(dtype)
-    per_weight = {**BYTES_PER_WEIGHT, "fp8": 1}.get(quantization or "", dtype.itemsize)
+    per_weight = {**BYTES_PER_WEIGHT, "fp8": 1, "int8": INT8_BYTES_PER_WEIGHT}.get(quantization or "", dtype.itemsize)
     is_stored_so = "quantization_config" in checkpoint.config
     return rest, layers if is_stored_so else [int(size * per_weight / dtype.itemsize) for size in layers]
 

@@ -43,6 +43,7 @@ class ModelSettings(BaseModel):
     dtype: Annotated[DtypeName, BeforeValidator(lambda x: _DTYPES.get(x, x) if isinstance(x, str) else x)] = "auto"
     quantization: Annotated[Quantization | None, BeforeValidator(lambda x: None if x == "none" else x)] = None
     kernels: str = "auto"
+    speculation: bool = True
     tensor_parallel_size: PositiveInt = 1
     enforce_eager: bool = False
     hub: HubName = "huggingface"

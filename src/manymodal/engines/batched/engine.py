@@ -1,8 +1,9 @@
 """The batched engine's step: plan the work, run it, record the results."""
 
-from manymodal.core.engine import EngineLoad, Output
-from manymodal.core.errors import GenerationFailed
+from manymodal.core.engine import EngineLoad, Output, Score
+from manymodal.core.errors import ApiError, GenerationFailed
 from manymodal.engines.batched.blocks import BlockPool
+from manymodal.engines.batched.drafts import Drafter
 from manymodal.engines.batched.media_cache import MediaCache
 from manymodal.engines.batched.runner import ChunkResult, Runner
 from manymodal.engines.batched.scheduler import Chunk, Scheduler, StepLimits
@@ -22,6 +23,8 @@ class BatchedEngine(WorkerEngine):
         assert context_length <= cache_blocks * BLOCK_TOKENS
         self._cache_blocks = cache_blocks
         self._limits = limits
+        # A drafted token shares the weights that the step reads anyway, except for the experts that it alone wakes.
+        self._least_draft_chance = 0.7 if model.decoder.has_experts else 0.4
         self.runner = Runner(model.decoder, cache_blocks, limits, MediaCache(model.encode_media, self._wake))
         self.choices_at_once = max(1, limits.sequences // 2)
         self._reset()
@@ -49,7 +52,10 @@ class BatchedEngine(WorkerEngine):
         return EngineLoad(len(scheduler.running), waiting, pool.size, pool.size - pool.available)
 
     def _add(self, job: Job) -> None:
-        sequence = Sequence(job.prompt, score_prompt=job.sampling.score_prompt)
+        drafter = None
+        if job.sampling.max_tokens > 1:
+            drafter = Drafter(len(job.prompt.token_ids) + job.sampling.max_tokens, self._least_draft_chance)
+        sequence = Sequence(job.prompt, score_prompt=job.sampling.score_prompt, drafter=drafter)
         self._samplers[sequence] = Sampler(job.sampling, job.prompt.token_ids)
         self._jobs[sequence] = job
         self.runner.media.hold(sequence.media)
@@ -102,20 +108,36 @@ class BatchedEngine(WorkerEngine):
                 return [(self._remove(chunks[0].sequence), failure(error))]
         else:
             recorded = (self._record(chunk, result) for chunk, result in zip(chunks, results, strict=True))
-            return [delivery for delivery in recorded if delivery]
+            return [delivery for deliveries in recorded for delivery in deliveries]
         # Halve the batch until the request at fault is alone.
         middle = len(chunks) // 2
         return self._step(chunks[:middle]) + self._step(chunks[middle:])
 
-    def _record(self, chunk: Chunk, result: ChunkResult) -> Delivery | None:
-        sequence, sampler = chunk.sequence, self._samplers[chunk.sequence]
-        self.scheduler.commit(chunk)
+    def _record(self, chunk: Chunk, result: ChunkResult) -> list[Delivery]:
+        sequence = chunk.sequence
         sequence.prompt_scores += result.prompt_scores
         if not chunk.reaches_end:
-            return None
+            self.scheduler.commit(chunk)
+            return []
+        outputs: list[Output | ApiError] = [last := self._accept(sequence, result.token_id, result.score)]
+        # Each token is drawn just as it would be without a draft. One that equals the draft has had its step already.
+        for index, drafted in enumerate(chunk.draft):
+            if last.finish_reason or last.token_id != drafted:
+                break
+            try:
+                pick = self.runner.pick_after_draft(result, index, self._samplers[sequence])
+            except Exception as error:
+                job = self._remove(sequence)
+                return [(job, output) for output in (*outputs, failure(error))]
+            outputs.append(last := self._accept(sequence, *pick))
+        self.scheduler.commit(chunk._replace(end=chunk.end + len(outputs) - 1))
+        job = self._remove(sequence) if last.finish_reason else self._jobs[sequence]
+        return [(job, output) for output in outputs]
+
+    def _accept(self, sequence: Sequence, token_id: int | None, score: Score | None) -> Output:
+        sampler = self._samplers[sequence]
         prompt_scores = sequence.prompt_scores if sampler.generated == 0 else ()
-        reason = "length" if result.token_id is None else sampler.accept(result.token_id)
-        if result.token_id is not None:
-            sequence.tokens.append(result.token_id)
-        job = self._remove(sequence) if reason else self._jobs[sequence]
-        return job, Output(result.token_id, result.score, reason, sequence.cached_tokens, prompt_scores)
+        if token_id is None:
+            return Output(None, score, "length", sequence.cached_tokens, prompt_scores)
+        sequence.tokens.append(token_id)
+        return Output(token_id, score, sampler.accept(token_id), sequence.cached_tokens, prompt_scores)

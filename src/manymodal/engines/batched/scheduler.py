@@ -16,12 +16,18 @@ class StepLimits:
     sequences: int
     prefill_tokens: int
     prefill_tokens_beside_streams: int  # smaller, since every running stream waits for the step
+    rows_with_drafts: int = 0  # a step with fewer rows is filled up with guessed tokens
 
 
 class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     end: int
+    draft: tuple[int, ...] = ()  # guesses at the tokens after `end`, which are run with it
+
+    @property
+    def rows(self) -> int:
+        return self.end - self.start + len(self.draft)
 
     @property
     def reaches_end(self) -> bool:
@@ -49,7 +55,7 @@ class Scheduler:
         self._release(sequence)
 
     def plan(self) -> list[Chunk]:
-        """One token for every stream, then as much prefill as the limits allow."""
+        """One token for every stream, then as much prefill as the limits allow, then drafts."""
         self._make_room()
         self._admit()
         streams = [
@@ -58,7 +64,13 @@ class Scheduler:
             if sequence.pending == 1 and not self.awaited_media(sequence)
         ]
         limits = self._limits
-        return streams + self._plan_prefill(limits.prefill_tokens_beside_streams if streams else limits.prefill_tokens)
+        prefill = self._plan_prefill(limits.prefill_tokens_beside_streams if streams else limits.prefill_tokens)
+        spare_rows = limits.rows_with_drafts - len(streams) - sum(chunk.rows for chunk in prefill)
+        for index, chunk in enumerate(streams):
+            if spare_rows > 0:
+                streams[index] = self._with_draft(chunk, -(-spare_rows // (len(streams) - index)))
+                spare_rows -= len(streams[index].draft)
+        return streams + prefill
 
     def awaited_media(self, sequence: Sequence) -> MediaSpan | None:
         """The first span that the sequence has yet to pass and that is not encoded."""
@@ -71,10 +83,13 @@ class Scheduler:
         sequence.computed = chunk.end
         for index in chunk.filled_blocks:
             self.pool.publish(sequence.blocks[index], sequence.block_key(index))
+        if (unused := sequence.missing_blocks) < 0:  # taken for a draft that was wrong
+            self.pool.release(sequence.blocks[unused:])
+            del sequence.blocks[unused:]
 
     def _spare_blocks(self) -> int:
         """Blocks left once every running sequence has room for the tokens it already has."""
-        return self.pool.available - sum(sequence.missing_blocks for sequence in self.running)
+        return self.pool.available - sum(max(sequence.missing_blocks, 0) for sequence in self.running)
 
     def _make_room(self) -> None:
         # The youngest gives way, so the oldest always finishes: alone, any sequence fits the cache.
@@ -136,8 +151,20 @@ class Scheduler:
 
     def _chunk(self, sequence: Sequence, tokens: int) -> Chunk:
         end = sequence.computed + tokens
-        sequence.blocks += [self.pool.allocate() for _ in range(blocks_for(end) - len(sequence.blocks))]
+        self._extend(sequence, end)
         return Chunk(sequence, sequence.computed, end)
+
+    def _with_draft(self, chunk: Chunk, most: int) -> Chunk:
+        sequence = chunk.sequence
+        if sequence.drafter is None:
+            return chunk
+        room = (len(sequence.blocks) + self._spare_blocks()) * BLOCK_TOKENS - chunk.end
+        draft = tuple(sequence.drafter.draft(sequence.tokens, min(most, room)))
+        self._extend(sequence, chunk.end + len(draft))
+        return chunk._replace(draft=draft)
+
+    def _extend(self, sequence: Sequence, tokens: int) -> None:
+        sequence.blocks += [self.pool.allocate() for _ in range(blocks_for(tokens) - len(sequence.blocks))]
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)

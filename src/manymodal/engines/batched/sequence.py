@@ -6,6 +6,7 @@ from array import array
 
 from manymodal.core.engine import Score
 from manymodal.core.prompt import MediaSpan, Position, Prompt
+from manymodal.engines.batched.drafts import Drafter
 from manymodal.kernels.interface import BLOCK_TOKENS
 
 
@@ -14,7 +15,7 @@ def blocks_for(tokens: int) -> int:
 
 
 class Sequence:
-    def __init__(self, prompt: Prompt, *, score_prompt: bool = False) -> None:
+    def __init__(self, prompt: Prompt, *, score_prompt: bool = False, drafter: Drafter | None = None) -> None:
         self.tokens = list(prompt.token_ids)
         self.prompt_length = len(self.tokens)
         self.media = prompt.media
@@ -26,6 +27,7 @@ class Sequence:
         self.was_preempted = False
         self.score_prompt = score_prompt
         self.prompt_scores: list[Score] = []
+        self.drafter = drafter
         self._keys: list[bytes] = []
 
     @property

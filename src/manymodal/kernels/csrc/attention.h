@@ -2,6 +2,7 @@
 #pragma once
 #include "norm.h"
 #include "tile.h"
+#include "transpose.h"
 
 namespace manymodal {
 namespace {
@@ -80,31 +81,30 @@ void store_token(const Attention& op, const Segment& segment, const Rotation& ro
   }
 }
 
-// Hides the scores that a row may not see, 16 every `stride`, and raises `top` to the highest of the others.
-ALWAYS_INLINE void mask_scores(float* scores, int stride, int pages, int visible, Vec& top) {
-  for (int i = visible < 0 ? 0 : visible; i < pages * kSide; i++) scores[i / kSide * stride + i % kSide] = -kInfinity;
+// Turns one row of scores, 16 every `stride`, into unnormalised weights, 0 from `visible` on. Returns their sum.
+template <class Stored>
+ALWAYS_INLINE float weigh_scores(float* scores, Left<Stored>* weights, int stride, int pages, int visible, float scale) {
+  for (int i = visible; i < pages * kSide; i++) scores[i / kSide * stride + i % kSide] = -kInfinity;
+  Vec tops[kSideVecs], sums[kSideVecs] = {};
+  UNROLL for (Vec& top : tops) top = splat(-kInfinity);
   for (int page = 0; page < pages; page++)
-    for (int i = 0; i < kSide; i += kLanes) top = larger(top, load(scores + page * stride + i));
-}
-
-// Turns one row of scores into unnormalised weights. Returns their sum.
-template <class Weight>
-ALWAYS_INLINE float weigh_scores(const float* scores, Weight* weights, int stride, int pages, float top, float scale) {
-  Vec sum = {};
-  for (int page = 0; page < pages; page++)
-    for (int i = 0; i < kSide; i += kLanes) {
-      const Vec weight = scaled_exp<Weight>(load(scores + page * stride + i) - top, scale);
-      store(weights + page * stride + i, weight);
-      sum += weight;
-    }
-  return sum_of(sum);
+    UNROLL for (int v = 0; v < kSideVecs; v++) tops[v] = larger(tops[v], load(scores + page * stride + v * kLanes));
+  UNROLL for (int v = 1; v < kSideVecs; v++) tops[0] = larger(tops[0], tops[v]);
+  const float top = max_of(tops[0]);
+  for (int page = 0; page < pages; page++) UNROLL for (int v = 0; v < kSideVecs; v++) {
+    const Vec weight = scaled_exp<Stored>(load(scores + page * stride + v * kLanes) - top, scale);
+    store(weights + page * stride + v * kLanes, weight);
+    sums[v] += weight;
+  }
+  UNROLL for (int v = 1; v < kSideVecs; v++) sums[0] += sums[v];
+  return sum_of(sums[0]);
 }
 
 // A tile's rows are consecutive (token, query head) pairs that share `kv_head`.
 template <class Stored>
-void attend_tile(const Attention& op, const Segment& segment, int kv_head, int tile, float* scratch) {
+void attend_tile(const Attention& op, const Segment& segment, int kv_head, Range tile, float* scratch) {
   const int group = op.heads / op.kv_heads, chunks = ceil_div(op.head_dim, kSide);
-  const int first = tile * kTileRows, height = smaller(kTileRows, segment.rows * group - first);
+  const int first = tile.begin, height = tile.end - tile.begin;
   const auto visible = [&](int row) { return segment.past + (op.causal ? (first + row) / group + 1 : segment.rows); };
   const auto head_in = [&](const Rows& rows, int row) {
     const int token = (first + row) / group, head = kv_head * group + (first + row) % group;
@@ -115,43 +115,37 @@ void attend_tile(const Attention& op, const Segment& segment, int kv_head, int t
 
   auto* queries = (Left<Stored>*)scratch;
   float* scores = scratch + chunks * stride;
-  auto* weights = (Left<Stored>*)(scores + (pages + 1) * stride);
+  // Weights as wide as the scores take their place, which keeps both in the nearest cache.
+  auto* weights = (Left<Stored>*)(sizeof(Left<Stored>) == sizeof(float) ? scores : scores + (pages + 1) * stride);
   for (int row = 0; row < height; row++) {
     const float* query = head_in(op.queries, row);
     for (int i = 0; i < chunks * kSide; i += kLanes)
       store(queries + i / kSide * stride + row * kSide + i % kSide, load_some(query + i, op.head_dim - i, 0));
   }
 
-  int seen[kTileRows];
-  Vec tops[kTileRows];
-  for (int row = 0; row < height; row++) seen[row] = visible(row), tops[row] = splat(-kInfinity);
-  // A sequence's first tile finds its pages in main memory, scattered.
-  const int lines = tile == 0 ? kSquareLines<Stored> : 0;
+  // Pages lie scattered, where the processor's own prefetching cannot follow.
+  const auto reading = [=](const Pages<Stored>& cache, int page, int chunk) {
+    const Stored* later = cache[smaller(page + 2, pages - 1)] + chunk * kSquare;
+    return Reading<Stored>{cache[page] + chunk * kSquare, (uintptr_t)later, kSquareBytes<Stored>};
+  };
   for (int page = 0; page < pages; page += 2) {
-    const auto key_square = [=](int chunk, int half) {
-      const int here = smaller(page + half, pages - 1);
-      prefetch(keys[smaller(here + 2, pages - 1)] + chunk * kSquare, 0, lines);
-      prefetch(values[here] + chunk * kSquare, 0, lines);
-      return keys[here] + chunk * kSquare;
-    };
+    const auto key_square = [=](int chunk, int half) { return reading(keys, smaller(page + half, pages - 1), chunk); };
     multiply_tile<Stored>(height, queries, chunks, key_square, scores + page * stride);
-    for (int row = 0; row < height; row++)
-      mask_scores(scores + page * stride + row * kSide, stride, 2, seen[row] - page * kSide, tops[row]);
   }
 
   float totals[kTileRows];
   for (int row = 0; row < height; row++)
-    totals[row] = weigh_scores(scores + row * kSide, weights + row * kSide, stride, pages, max_of(tops[row]), op.scale);
+    totals[row] = weigh_scores<Stored>(scores + row * kSide, weights + row * kSide, stride, pages, visible(row), op.scale);
 
   for (int chunk = 0; chunk < chunks; chunk += 2) {
-    const auto value_square = [=](int page, int half) {
-      return values[page] + smaller(chunk + half, chunks - 1) * kSquare;
-    };
+    const auto value_square = [=](int page, int half) { return reading(values, page, smaller(chunk + half, chunks - 1)); };
     alignas(64) float mixed[kTileRows * kPanel];
     alignas(64) Stored turned[2][kSquare];
     const auto turned_key_square = [&](int page, int half) {
-      transpose(value_square(page, half), turned[half]);
-      return turned[half];
+      Reading<Stored> key = value_square(page, half);
+      transpose(key.square, turned[half]);
+      key.square = turned[half];
+      return key;
     };
     if (op.values) multiply_tile<Stored>(height, weights, pages, value_square, mixed);
     else multiply_tile<Stored>(height, weights, pages, turned_key_square, mixed);

@@ -10,7 +10,8 @@ static std::vector<std::pair<std::string, const InstructionSet*>> usable() {
   std::vector<std::pair<std::string, const InstructionSet*>> sets;
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) sets.emplace_back("avx512-bf16", &isa_avx512_bf16);
+  if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni"))
+    sets.emplace_back("avx512-bf16", &isa_avx512_bf16);
   if (avx512) sets.emplace_back("avx512", &isa_avx512);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.emplace_back("avx2", &isa_avx2);
   sets.emplace_back("sse2", &isa_baseline);

@@ -7,18 +7,48 @@ namespace manymodal {
 namespace {
 
 // Tiles are made even in height, since a short last one would leave the multipliers idle.
-constexpr int tile_start(int rows, int tile) { return tile * rows / ceil_div(rows, kTileRows); }
+constexpr int tile_start(int rows, int tile) { return (int64_t)tile * rows / ceil_div(rows, kTileRows); }
+
+// A packed tile is [chunk][height][16]. For int8 weights it is in int16, followed by scales as [step / 128][height].
+template <class Stored>
+struct PackedTile {
+  int first, height;
+  Left<Stored>* left;
+  float* scales;
+
+  PackedTile(const Linear& op, int rows, int tile, const void* packed)
+      : first(tile_start(rows, tile)), height(tile_start(rows, tile + 1) - first) {
+    const size_t depth = ceil_div(op.inputs, kSide) * kSide;
+    left = (Left<Stored>*)packed + first * depth * (kIsInt8<Stored> ? 2 : 1);
+    scales = (float*)(left + height * depth);
+  }
+  Left<Stored>* at(int row, int step) const { return left + (step / kSide * height + row) * kSide + step % kSide; }
+};
+
+template <class Stored>
+void pack_rows(const Linear& op, int rows, int index, void* packed) {
+  const PackedTile<Stored> tile(op, rows, index, packed);
+  const int depth = ceil_div(op.inputs, kSide) * kSide;
+  for (int row = 0; row < tile.height; row++) {
+    const int source_row = op.source_rows ? op.source_rows[tile.first + row] : tile.first + row;
+    const NormedRow source(op.source.data + source_row * op.source.stride, op.inputs, op.norm);
+    if constexpr (kIsInt8<Stored>) {
+      for (int start = 0; start < depth; start += kScaledSteps) {
+        const int count = smaller(kScaledSteps, depth - start) / kLanes;
+        Vec run[kScaledSteps / kLanes];
+        for (int v = 0; v < count; v++) run[v] = source.at(start + v * kLanes);
+        const float scale = tile.scales[start / kScaledSteps * tile.height + row] = int16_scale(run, count);
+        for (int v = 0; v < count; v++) store_rounded(tile.at(row, start + v * kLanes), run[v] * (1 / scale));
+      }
+    } else {
+      for (int step = 0; step < depth; step += kLanes) store(tile.at(row, step), source.at(step));
+    }
+  }
+}
 
 template <class Stored>
 void pack_tile(const Linear& op, int rows, int tile, void* packed) {
-  const int first = tile_start(rows, tile), height = tile_start(rows, tile + 1) - first;
-  const int depth = ceil_div(op.inputs, kSide) * kSide;
-  Left<Stored>* left = (Left<Stored>*)packed + (size_t)first * depth;
-  for (int row = 0; row < height; row++) {
-    const int source_row = op.source_rows ? op.source_rows[first + row] : first + row;
-    const NormedRow source(op.source.data + source_row * op.source.stride, op.inputs, op.norm);
-    for (int i = 0; i < depth; i += kLanes) store(left + (i / kSide * height + row) * kSide + i % kSide, source.at(i));
-  }
+  (op.int8 ? pack_rows<int8_t> : pack_rows<Stored>)(op, rows, tile, packed);
 }
 
 ALWAYS_INLINE Vec gelu_tanh(Vec x) { return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); }
@@ -29,6 +59,13 @@ ALWAYS_INLINE Vec gelu(Vec x) {
   const Vec series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
   const Vec tail = 0.5f * series * exp_of(-z * z);
   return x * (x < Vec{} ? tail : 1.0f - tail);
+}
+
+ALWAYS_INLINE void prefetch_targets(const Linear& op, int first, int height, int panel) {
+  const int width = op.activation == Activation::swiglu ? kSide : kPanel;
+  for (int row = first; row < first + height; row++)
+    for (int column = 0; column < width; column += kSide)
+      __builtin_prefetch(op.target.data + row * op.target.stride + panel * width + column, 1);
 }
 
 ALWAYS_INLINE void finish_tile(const Linear& op, const float* sums, int first, int height, int panel) {
@@ -52,25 +89,56 @@ ALWAYS_INLINE void finish_tile(const Linear& op, const float* sums, int first, i
   }
 }
 
+// Integer sums are exact. Each run of steps is scaled into `sums` before it could overflow.
+template <class Locate>
+ALWAYS_INLINE void multiply_scaled(const PackedTile<int8_t>& tile, int chunks, Locate square_at, const float* scales,
+                                   float* sums) {
+  constexpr int kRun = kScaledSteps / kSide;
+  for (int start = 0; start < chunks; start += kRun, scales += kPanel) {
+    Ints exact[kTileRows * 2 * kSideVecs];
+    const auto in_run = [=](int chunk, int half) { return square_at(start + chunk, half); };
+    multiply_tile<int8_t>(tile.height, tile.at(0, start * kSide), smaller(kRun, chunks - start), in_run, exact);
+    for (int row = 0; row < tile.height; row++) UNROLL for (int v = 0; v < 2 * kSideVecs; v++) {
+      const int index = (v / kSideVecs * tile.height + row) * kSideVecs + v % kSideVecs;
+      const Vec scale = load(scales + v * kLanes) * tile.scales[start / kRun * tile.height + row];
+      const Vec before = start ? load(sums + index * kLanes) : Vec{};
+      store(sums + index * kLanes, multiply_add(__builtin_convertvector(exact[index], Vec), scale, before));
+    }
+  }
+}
+
 template <class Stored>
-void multiply_panel(const Linear& op, int rows, int panel, const void* packed) {
-  const int chunks = ceil_div(op.inputs, kSide), tiles = ceil_div(rows, kTileRows);
-  const Stored* weight = (const Stored*)op.weight + (size_t)panel * chunks * 2 * kSquare;
+void multiply_tiles(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
+  const int chunks = ceil_div(op.inputs, kSide), count = tiles.end - tiles.begin;
+  const size_t per_panel = (size_t)ceil_div(chunks, kStreams) * kSquare, per_stream = op.panels * per_panel;
+  const Stored* weight = (const Stored*)op.weight + panel * per_panel;
   // Memory must stream while we multiply. A lone tile reads a little ahead of itself; several
   // share out the fetching of the next panel.
-  const int panel_lines = chunks * 2 * kSquareLines<Stored>, lines = ceil_div(kSquareLines<Stored>, tiles);
-  for (int tile = 0; tile < tiles; tile++) {
-    const int first = tile_start(rows, tile), height = tile_start(rows, tile + 1) - first;
-    const size_t ahead = tiles == 1 ? 64 : panel_lines + (size_t)tile * chunks * 2 * lines;
-    const int wanted = ahead < 2 * (size_t)panel_lines || tiles == 1 ? lines : 0;
-    const auto square_at = [=](int chunk, int half) {
-      prefetch(weight, ahead + (chunk * 2 + half) * lines, wanted);
-      return weight + (chunk * 2 + half) * kSquare;
+  constexpr size_t kLeadBytes = 1024;
+  const size_t share = ceil_div(kSquareBytes<Stored> / kSide, count) * kSide;
+  for (int turn = 0; turn < count; turn++) {
+    const PackedTile<Stored> tile(op, rows, tiles.begin + turn, packed);
+    const size_t wanted = turn * share < kSquareBytes<Stored> ? share : 0;
+    const size_t lead = count == 1 ? kLeadBytes : wanted ? per_panel * sizeof(Stored) + turn * wanted : 0;
+    const auto square_at = [=](unsigned chunk, int half) {
+      const Stored* square = weight + (half * kStreams + chunk % kStreams) * per_stream + chunk / kStreams * kSquare;
+      return Reading<Stored>{square, (uintptr_t)square + lead, wanted};
     };
+    prefetch_targets(op, tile.first, tile.height, panel);
     alignas(64) float sums[kTileRows * kPanel];
-    multiply_tile<Stored>(height, (const Left<Stored>*)packed + (size_t)first * chunks * kSide, chunks, square_at, sums);
-    finish_tile(op, sums, first, height, panel);
+    if constexpr (kIsInt8<Stored>) {
+      const float* scales = (const float*)((const Stored*)op.weight + 2 * kStreams * per_stream);
+      multiply_scaled(tile, chunks, square_at, scales + (size_t)panel * ceil_div(op.inputs, kScaledSteps) * kPanel, sums);
+    } else {
+      multiply_tile<Stored>(tile.height, tile.left, chunks, square_at, sums);
+    }
+    finish_tile(op, sums, tile.first, tile.height, panel);
   }
+}
+
+template <class Stored>
+void multiply_panel(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
+  (op.int8 ? multiply_tiles<int8_t> : multiply_tiles<Stored>)(op, rows, panel, tiles, packed);
 }
 
 }  // namespace

@@ -12,8 +12,8 @@ using namespace manymodal;
 
 using RowsSpec = std::tuple<uintptr_t, size_t>;
 using NormSpec = std::tuple<uintptr_t, uintptr_t, float>;
-// Weight, bias, inputs, outputs, panels, groups, bytes a group, activation.
-using MatrixSpec = std::tuple<uintptr_t, uintptr_t, int, int, int, int, size_t, Activation>;
+// Weight, bias, inputs, outputs, panels, groups, bytes a group, whether it is int8, activation.
+using MatrixSpec = std::tuple<uintptr_t, uintptr_t, int, int, int, int, size_t, bool, Activation>;
 using RoutingSpec = std::tuple<int, int, int, int, int, bool, bool, bool, float, uintptr_t>;
 using DrawSpec = std::tuple<float, int, float, float, double>;
 
@@ -24,9 +24,9 @@ static Norm norm_of(const NormSpec& spec) {
 }
 
 static Linear linear_of(const MatrixSpec& matrix, const NormSpec& norm = {}) {
-  const auto& [weight, bias, inputs, outputs, panels, groups, group_bytes, activation] = matrix;
-  return {{},     {},          (const void*)weight, (const float*)bias, inputs, outputs, panels,
-          groups, group_bytes, norm_of(norm),       activation,         false,  nullptr};
+  const auto& [weight, bias, inputs, outputs, panels, groups, group_bytes, int8, activation] = matrix;
+  return {{},     {},          (const void*)weight, (const float*)bias, inputs,     outputs, panels,
+          groups, group_bytes, int8,                norm_of(norm),      activation, false,   nullptr};
 }
 
 static std::vector<const void*> weights_of(const std::vector<MatrixSpec>& matrices) {
@@ -43,6 +43,7 @@ static Routing routing_of(const RoutingSpec& spec) {
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // an engine's thread may still hold its programs at exit
   m.def("instruction_sets", instruction_set_names);
+  m.def("tile_rows", [](const std::string& isa) { return instruction_set(isa).float32.tile_rows; });
 
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)

@@ -7,11 +7,16 @@ namespace manymodal {
 
 // Right-hand matrices (weights, cached keys and values) are stored as 16 x 16 squares: 16 steps of
 // the summed dimension by 16 output columns. A square is [step][column] in float32, and
-// [step / 2][column][step % 2] in bfloat16, which is the order that the dot-product instruction reads.
+// [step / 2][column][step % 2] in bfloat16 and int8, which is the order that dot-product instructions read.
 constexpr int kSide = 16;
 constexpr int kSquare = kSide * kSide;
-// A weight matrix is [panel][step / 16][2] squares. A gated panel holds 16 gate and 16 up columns.
+// A panel is two squares wide, and a gated one holds 16 gate and 16 up columns. A chunk is 16 steps.
 constexpr int kPanel = 2 * kSide;
+// A weight matrix is [half][chunk % kStreams][panel][chunk / kStreams] squares. Walking a panel then
+// reads several far-apart runs of memory at once, which a core does much faster than one.
+constexpr int kStreams = 2;
+// Steps of an int8 matrix that share a scale. The scales follow the squares, as [panel][step / 128][32] floats.
+constexpr int kScaledSteps = 128;
 
 enum class Activation { none, swiglu, gelu, gelu_tanh, quick_gelu };
 
@@ -34,6 +39,7 @@ struct Linear {
   int inputs, outputs, panels;  // of one group
   int groups;                   // each maps its own run of columns, with its own weights
   size_t group_bytes;
+  bool int8;
   Norm norm;
   Activation activation;
   bool accumulate;
@@ -76,14 +82,18 @@ struct Draw {
   double uniform;
 };
 
+struct Range {
+  int begin, end;
+};
+
 // Each function is one task: a piece of an operation that one thread does.
 struct Tasks {
   int tile_rows;
   void (*pack_tile)(const Linear&, int rows, int tile, void* packed);
-  void (*multiply_panel)(const Linear&, int rows, int panel, const void* packed);
+  void (*multiply_panel)(const Linear&, int rows, int panel, Range tiles, const void* packed);
   void (*add_normed_row)(const AddNormed&, int row);
   void (*store_token)(const Attention&, const Segment&, const Rotation&, int token);
-  void (*attend_tile)(const Attention&, const Segment&, int kv_head, int tile, float* scratch);
+  void (*attend_tile)(const Attention&, const Segment&, int kv_head, Range rows, float* scratch);
 };
 
 struct InstructionSet {

@@ -7,8 +7,14 @@
 
 namespace manymodal {
 
+constexpr int kBandTiles = 32;
+
 static int ceil_div(int n, int d) { return (n + d - 1) / d; }
 static size_t padded(int width) { return (size_t)ceil_div(width, kSide) * kSide; }
+
+static Range even_part(int64_t size, int parts, int index) {
+  return {(int)(size * index / parts), (int)(size * (index + 1) / parts)};
+}
 
 static void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
@@ -55,9 +61,12 @@ void Program::multiply(Worker& worker, int count, int panels, Part part) {
     for (int tile = task % tiles; tile * tasks_.tile_rows < p.rows; tile += tiles)
       tasks_.pack_tile(p.op, p.rows, tile, packed(p));
   });
-  worker.share(count * panels, [&](int task) {
-    const Product p = part(task / panels);
-    tasks_.multiply_panel(p.op, p.rows, task % panels, packed(p));
+  // A band of rows stays in the cache while all the panels pass it. Each expert has few rows as it is.
+  const int bands = count == 1 ? ceil_div(tiles, kBandTiles) : 1;
+  worker.share(count * bands * panels, [&](int task) {
+    const Product p = part(task / panels / bands);
+    const Range band = even_part(ceil_div(p.rows, tasks_.tile_rows), bands, task / panels % bands);
+    tasks_.multiply_panel(p.op, p.rows, task % panels, band, packed(p));
   });
 }
 
@@ -96,8 +105,12 @@ void Program::execute(const Attention& op, Worker& worker) {
     const Segment& segment = segments_[segment_of_row_[row]];
     tasks_.store_token(op, segment, rotation_, row - segment.first_row);
   });
+  const int group = op.heads / op.kv_heads, threads = thread_scratch_.size();
   const auto tiles_of = [&](const Segment& segment) {
-    return ceil_div(segment.rows * (op.heads / op.kv_heads), tasks_.tile_rows);
+    const int rows = segment.rows * group, fewest = ceil_div(rows, tasks_.tile_rows);
+    // One sequence with one cached head would leave threads idle, so its tiles are made lower.
+    const bool is_alone = segments_.size() * op.kv_heads == 1;
+    return is_alone ? std::clamp(rows / 4, fewest, ceil_div(fewest, threads) * threads) : fewest;
   };
   int tiles_per_head = 0;
   for (const Segment& segment : segments_) tiles_per_head += tiles_of(segment);
@@ -106,7 +119,8 @@ void Program::execute(const Attention& op, Worker& worker) {
     const Segment* segment = segments_.data();
     int tile = task % tiles_per_head;
     while (tile >= tiles_of(*segment)) tile -= tiles_of(*segment++);
-    tasks_.attend_tile(op, *segment, task / tiles_per_head, tile, thread_scratch_[worker.index].data());
+    const Range rows = even_part(segment->rows * group, tiles_of(*segment), tile);
+    tasks_.attend_tile(op, *segment, task / tiles_per_head, rows, thread_scratch_[worker.index].data());
   });
 }
 

@@ -16,19 +16,19 @@
 namespace manymodal {
 namespace {
 
-// kSums is how many vector registers a product may spend on running sums.
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kSums = 24, kTileRows = 12;
+constexpr int kLanes = 16, kRegisters = 32, kTileRows = 12;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kSums = 12, kTileRows = 6;
+constexpr int kLanes = 8, kRegisters = 16, kTileRows = 6;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kSums = 20, kTileRows = 5;
+constexpr int kLanes = 4, kRegisters = 32, kTileRows = 5;
 #else
-constexpr int kLanes = 4, kSums = 8, kTileRows = 2;
+constexpr int kLanes = 4, kRegisters = 16, kTileRows = 2;
 #endif
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 using Bf16 = uint16_t;
 
 constexpr float kInfinity = __builtin_inff();
@@ -53,6 +53,9 @@ ALWAYS_INLINE Vec load_some(const float* from, int count, float fill) {
 
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 ALWAYS_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+// Adding this, 1.5 * 2^23, leaves the nearest integer in a float's low bits.
+constexpr float kRounder = 12582912.0f;
 
 ALWAYS_INLINE void store(float* to, Vec v) { memcpy(to, &v, sizeof v); }
 
@@ -111,8 +114,7 @@ ALWAYS_INLINE float max_of(Vec v) {
 // e^x for x up to 88, to about two units in the last place, and exactly 0 below -87.
 // With x = n ln 2 + r, it is 2^n times the Taylor series of e^r.
 ALWAYS_INLINE Vec exp_of(Vec x) {
-  const Vec rounder = splat(12582912.0f);  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
-  const Vec shifted = multiply_add(x, splat(1.44269504f), rounder), n = shifted - rounder;
+  const Vec shifted = multiply_add(x, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
   const Vec r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
   Vec series = splat(1.0f / 720);
   constexpr float kTerms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
@@ -121,24 +123,31 @@ ALWAYS_INLINE Vec exp_of(Vec x) {
   return x < splat(-87.0f) ? Vec{} : series * power;
 }
 
-// e^(x * scale), as exactly as the type it will be stored in deserves.
-template <class StoredAs>
+// e^(x * scale) for x up to 0, as exactly as a cache of the given type deserves.
+template <class Stored>
 ALWAYS_INLINE Vec scaled_exp(Vec x, float scale) {
   return exp_of(x * scale);
 }
 
-#if defined(__AVX512BF16__)
 // A fitted polynomial for 2^f on [0, 1), good to 3e-6: a thousandth of bfloat16's own rounding.
 template <>
 ALWAYS_INLINE Vec scaled_exp<Bf16>(Vec x, float scale) {
   const Vec exponent = x * (scale * 1.44269504f);
-  const Vec fraction = _mm512_reduce_ps(exponent, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  Vec series = splat(0.01352067f);
-  constexpr float kTerms[] = {0.05203788f, 0.24142675f, 0.69300692f, 1.00000249f};
-  UNROLL for (float term : kTerms) series = multiply_add(series, fraction, splat(term));
-  return _mm512_scalef_ps(series, exponent);
-}
+  const auto power_of = [](Vec fraction) {
+    Vec series = splat(0.01352067f);
+    constexpr float kTerms[] = {0.05203788f, 0.24142675f, 0.69300692f, 1.00000249f};
+    UNROLL for (float term : kTerms) series = multiply_add(series, fraction, splat(term));
+    return series;
+  };
+#if defined(__AVX512F__)
+  return _mm512_scalef_ps(power_of(_mm512_reduce_ps(exponent, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)), exponent);
+#elif defined(__AVX2__)
+  const Vec bounded = _mm256_max_ps(splat(-127.0f), exponent), whole = _mm256_floor_ps(bounded);  // a NaN survives
+  return power_of(bounded - whole) * (Vec)((Bits)(whole + (kRounder + 127)) << 23);
+#else
+  return exp_of(x * scale);
 #endif
+}
 
 ALWAYS_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp_of(-larger(x, splat(-87.0f)))); }
 

@@ -1,0 +1,84 @@
+"""Lays weights out as the native kernels read them. csrc/ops.h describes the layout."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from manymodal.kernels.interface import Activation, Matrix
+from manymodal.kernels.memory import WeightArena
+
+SIDE = 16
+PANEL = 2 * SIDE
+_STREAMS = 2
+_SCALED_STEPS = 128
+_QUANTIZED_AT_ONCE = 1 << 19  # weights, so that their float32 copy stays in the cache
+
+INT8_BYTES_PER_WEIGHT = 1 + torch.float32.itemsize / _SCALED_STEPS
+
+
+def round_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple
+
+
+def pad(x: Tensor, dim: int, multiple: int) -> Tensor:
+    missing = -x.shape[dim] % multiple
+    return F.pad(x, [0, 0] * (x.ndim - 1 - dim) + [0, missing]) if missing else x
+
+
+def _into_panels(rows: Tensor, gated: bool) -> Tensor:
+    """[outputs, ...] as [panel, half, 16, ...]."""
+    if gated:
+        return pad(rows.unflatten(0, (2, -1)), 1, SIDE).unflatten(1, (-1, SIDE)).transpose(0, 1)
+    return pad(rows, 0, PANEL).unflatten(0, (-1, 2, SIDE))
+
+
+def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 values, and a scale for each run of 128 in a row."""
+    rows, inputs = weight.shape
+    values = torch.empty(rows, inputs, dtype=torch.int8)
+    scales = torch.empty(rows, math.ceil(inputs / _SCALED_STEPS))
+    stride = max(1, _QUANTIZED_AT_ONCE // inputs)
+    for start in range(0, rows, stride):
+        part = slice(start, start + stride)
+        runs = pad(weight[part], 1, _SCALED_STEPS).float().unflatten(1, (-1, _SCALED_STEPS))
+        scales[part] = (runs.abs().amax(2) / 127).clamp(min=torch.finfo().tiny)
+        values[part] = (runs / scales[part, :, None]).round_().flatten(1)[:, :inputs]
+    return values, scales
+
+
+class PackedMatrix(Matrix):
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, activation: Activation, arena: WeightArena, *, int8: bool = False
+    ) -> None:
+        gated = activation == "swiglu"
+        assert weight.ndim == 2 or (bias is None and activation == "none" and not int8)
+        self.activation = activation
+        self.dtype = weight.dtype
+        self.is_int8 = int8
+        self.groups, rows, self.inputs = weight.shape if weight.ndim == 3 else (1, *weight.shape)
+        self.outputs = rows // 2 if gated else rows
+        self.bias = None if bias is None else _into_panels(bias.float(), gated).contiguous()
+        if weight.ndim == 3:
+            weight = pad(weight, 1, PANEL).flatten(0, 1)
+        weight, scales = quantize(weight) if int8 else (weight, torch.empty(len(weight), 0))
+
+        # A word is a float32, or a pair of narrower steps that have to stay together.
+        words = pad(weight, 1, _STREAMS * SIDE).contiguous().view(torch.int16 if int8 else torch.int32)
+        chunks = words.unflatten(1, (-1, _STREAMS, SIDE * weight.itemsize // words.itemsize))
+        squares = _into_panels(chunks, gated).unflatten(0, (self.groups, -1)).permute(0, 2, 5, 1, 4, 6, 3)
+        scales = _into_panels(scales, gated).permute(0, 3, 1, 2)
+        memory = arena.take((squares.nbytes + scales.nbytes,), torch.uint8)
+        # [group, half, stream, panel, chunk in the stream, word, column], then [panel, run, half, column]
+        self.words = memory[: squares.nbytes].view(words.dtype).view(squares.shape).copy_(squares)
+        self._scales = memory[squares.nbytes :].view(torch.float32).view(scales.shape).copy_(scales)
+        self.panels = squares.shape[3]
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        panel, half, column = ids // PANEL, ids // SIDE % 2, ids % SIDE
+        words = self.words[0, half, :, panel, :, :, column].transpose(1, 2).contiguous()
+        rows = words.view(torch.int8 if self.is_int8 else self.dtype).flatten(1)[:, : self.inputs].float()
+        if self.is_int8:
+            rows *= self._scales[panel, :, half, column].repeat_interleave(_SCALED_STEPS, 1)[:, : self.inputs]
+        return rows
