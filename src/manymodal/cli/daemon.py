@@ -82,13 +82,26 @@ def _announce(catalog: "Catalog", port: int) -> None:
         state = f"engine {engine.name}, {engine.description}" if engine else "loads at its first request"
         lines += [f"  {slot.name}", f"    {'failed to load, as logged above' if slot.last_error else state}"]
 
-    model = next((slot for slot in catalog if slot.model), catalog.default)
-    chat = model.model.family.chats_about_text if model.model else True
-    route = "chat/completions" if chat else "completions"
-    question = {"messages": [{"role": "user", "content": "Hello!"}]} if chat else {"prompt": "Once upon a time"}
-    body = shlex.quote(json.dumps({"model": model.name, **question, "max_tokens": 64}))
-    key = ' -H "Authorization: Bearer $MANYMODAL_API_KEY"' if settings.api_key else ""
-    curl = f"  curl {url}/{route} -H 'Content-Type: application/json'{key} \\\n    -d {body}"
     page = url.removesuffix("v1")
-    tries = [f"Open {page} in a browser, or try it here:", "", f"  manymodal chat --url {url}", curl]
-    print("\n".join([*lines, "", *tries, ""]), flush=True)
+    print("\n".join([*lines, "", f"Open {page} in a browser, or try:", "", *_examples(catalog, url), ""]), flush=True)
+
+
+def _examples(catalog: "Catalog", url: str) -> list[str]:
+    """Commands that suit the first model that is loaded."""
+    slot = next((slot for slot in catalog if slot.model), catalog.default)
+    job = known.jobs[0] if (known := slot.known_description()) else "chat"
+    key = ' -H "Authorization: Bearer $MANYMODAL_API_KEY"' if catalog.settings.api_key else ""
+
+    def post(route: str, **fields: object) -> str:
+        body = shlex.quote(json.dumps({"model": slot.name, **fields}))
+        return f"  curl {url}/{route} -H 'Content-Type: application/json'{key} \\\n    -d {body}"
+
+    if job == "transcription":
+        model = shlex.quote(f"model={slot.name}")
+        return [f"  curl {url}/audio/transcriptions{key} \\\n    --form-string {model} -F file=@speech.wav"]
+    if job == "embedding":
+        return [post("embeddings", input="Hello!")]
+    if slot.model and not slot.model.family.chats_about_text:
+        return [post("completions", prompt="Once upon a time", max_tokens=64)]
+    hello = [{"role": "user", "content": "Hello!"}]
+    return [f"  manymodal chat --url {url}", post("chat/completions", messages=hello, max_tokens=64)]

@@ -85,7 +85,8 @@ def chat(
         str | None, Option("--model", "-m", help="A served model. [default: the first that takes the files]")
     ] = None,
     files: Annotated[
-        list[Path] | None, Option("--file", "-f", help="An image, audio, video or text file. May be repeated.")
+        list[Path] | None,
+        Option("--file", "-f", metavar="PATH", help="An image, audio, video or text file. May be repeated."),
     ] = None,
     low_detail: Annotated[bool, Option("--low-detail", help="Show images small, which is faster.")] = False,
     system_prompt: Annotated[str | None, Option(help="A system message to start with.")] = None,

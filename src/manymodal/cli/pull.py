@@ -12,9 +12,10 @@ from manymodal.runtime.units import show_size
 
 def _download(origin: Origin) -> Checkpoint:
     checkpoint = origin.locate()
-    from manymodal.families.registry import family_for  # after a misspelt name has failed, since it imports torch
+    from manymodal.families.registry import family_for, specialist_for  # late, so that a wrong name fails at once
 
-    family_for(checkpoint)  # a model that cannot be served is refused before its weights
+    if not specialist_for(checkpoint):
+        family_for(checkpoint)  # a model that cannot be served is refused before its weights
     origin.fetch_weights(checkpoint)
     if not checkpoint.has_safetensors and not any(checkpoint.folder.glob("pytorch_model*.bin")):
         raise LoadError(f"It has no weights: {checkpoint.weight_files()[0]} is missing.")

@@ -4,7 +4,7 @@ import { Problem } from "./problems.js";
 import { recall, remember } from "./storage.js";
 
 // The server hangs up on a larger body, which a browser reports as a network failure.
-const BODY_MIB = 72;
+export const BODY_MIB = 72;
 
 let key = recall("key") ?? "";
 

@@ -6,6 +6,8 @@ import { Problem } from "./problems.js";
 import { keepAcrossReloads } from "./storage.js";
 
 const box = byId("message");
+// A keyboard on a screen has no Shift+Enter, so there Enter adds a line.
+const touchOnly = matchMedia("(hover: none) and (pointer: coarse)");
 let media = [];
 let reading = Promise.resolve();
 let notify;
@@ -100,7 +102,7 @@ export function startComposer(listeners) {
   addEventListener("resize", fitBox);
   box.onkeydown = (event) => {
     // Safari ends a composition before the Enter that confirms it, and marks that key only by this code.
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
+    if (event.key !== "Enter" || event.shiftKey || touchOnly.matches || event.isComposing || event.keyCode === 229) return;
     event.preventDefault();
     notify.onSend();
   };

@@ -75,6 +75,7 @@ export async function send(draft, { isFromComposer = false, replacing = null } =
   const exchange = { task: taskOf(model), draft, request, card, node };
   const controller = new AbortController();
   running = { exchange, controller };
+  running.ended = new Promise((resolve) => (running.end = resolve));
   clearProblem();
   if (isFromComposer) clearDraft();
   replacing?.node.remove();
@@ -89,13 +90,14 @@ export async function send(draft, { isFromComposer = false, replacing = null } =
     card.end();
     offerActions(exchange);
     clearProblem();
-    announce(`Reply: ${card.body.innerText}`);
+    announce("The reply has ended.");
   } catch (error) {
     node.replaceWith(...(replacing ? [replacing.node] : []));
     if (isFromComposer) restoreDraft(draft);
     if (controller.signal.aborted) announce("Stopped.");
     else report(error);
   }
+  running.end();
   running = null;
   showBusy(false);
   refreshModels();
@@ -103,7 +105,7 @@ export async function send(draft, { isFromComposer = false, replacing = null } =
 
 export async function startAfresh() {
   stop();
-  while (running) await new Promise((resolve) => setTimeout(resolve));
+  await running?.ended;
   exchanges = [];
   fill(log);
   clearProblem();

@@ -86,10 +86,11 @@ function table(lines, start) {
   return [el("div", { className: "wide" }, el("table", {}, el("thead", {}, row(lines[start], "th")), body)), end];
 }
 
+/** Many models start with one space. A deeper indent is kept, as it may be code. */
 function paragraph(lines, start) {
   const opensBlock = (line, at) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((x) => x.test(line)) || startsTable(lines, at);
   const end = endOf(lines, start + 1, (line, at) => line.trim() && !opensBlock(line, at));
-  return [el("p", { dir: "auto" }, inline(lines.slice(start, end).join("\n"))), end];
+  return [el("p", { dir: "auto" }, inline(lines.slice(start, end).join("\n").replace(/^ (?! )/, ""))), end];
 }
 
 const READERS = [fenced, heading, rule, quote, list, table, paragraph];

@@ -1,9 +1,9 @@
 // A file that the user brought, as {file, kind, dataUrl, previewUrl}, and how it is shown.
 
+import { BODY_MIB } from "./api.js";
 import { el } from "./dom.js";
 import { Problem } from "./problems.js";
 
-const PART_MIB = 50;
 // For files whose type the browser does not know.
 const EXTENSIONS = {
   image: /\.(png|jpe?g|webp|gif|bmp|tiff?|avif|hei[cf])$/i,
@@ -39,7 +39,7 @@ export async function readMedia(file) {
   if (!kind) throw new Problem(`${file.name} is not an image, audio or video file.`);
   if (file.type === "image/svg+xml") throw new Problem(`${file.name} is an SVG, which no model reads. Save it as a PNG.`);
   if (!file.size) throw new Problem(`${file.name} is empty.`);
-  if (file.size > PART_MIB << 20) throw new Problem(`${file.name} is larger than the limit of ${PART_MIB} MiB.`);
+  if (file.size > BODY_MIB << 20) throw new Problem(`${file.name} is larger than the limit of ${BODY_MIB} MiB.`);
   const dataUrl = await dataUrlOf(file);
   const previewUrl = URL.createObjectURL(file);
   return { file, dataUrl, previewUrl, kind: (await isOnlySound(file, previewUrl)) ? "audio" : kind };

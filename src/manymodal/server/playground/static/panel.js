@@ -45,6 +45,7 @@ export function startPanel() {
     offer.onclick = () => {
       const field = byId(offer.dataset.example);
       field.value = JSON.stringify(EXAMPLES[field.id], null, 2);
+      field.setSelectionRange(0, 0);
       field.focus();
       field.dispatchEvent(new Event("input", { bubbles: true }));
     };
