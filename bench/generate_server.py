@@ -72,7 +72,9 @@ class TextModel:
             return scores
 
         start = time.perf_counter()
-        inputs = self._text_inputs(messages) if isinstance(messages[0]["content"], str) else self._media_inputs(messages)
+        inputs = (
+            self._text_inputs(messages) if isinstance(messages[0]["content"], str) else self._media_inputs(messages)
+        )
         with torch.inference_mode():
             self.model.generate(**inputs, max_new_tokens=tokens, do_sample=False, logits_processor=[stamp])
         if len(stamps) != tokens:

@@ -11,7 +11,7 @@ import statistics
 import sys
 import time
 
-from llama_cpp import Llama
+from llama_cpp import Llama  # type: ignore[import-not-found]
 
 PROMPT_TOKENS, NEW_TOKENS, BF16 = 60, 128, 30
 

@@ -23,7 +23,7 @@ _EDIT = (
 
 
 async def edit(client: Client) -> Figures:
-    """A source file written out again with one change. A greedy story follows, only to compare its text."""
+    """A source file written out again, with one change asked for. A greedy story follows, only to compare its text."""
     source = (HERE / "edit_source.txt").read_text()
     request = _EDIT.format(ticket=random.randrange(1000, 10000), source=source)  # the number defeats a prefix cache
     reply = await client.chat([user(request)], 320, temperature=0)
