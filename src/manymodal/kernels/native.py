@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import cast
 
 import torch
@@ -23,7 +24,7 @@ from manymodal.kernels.interface import (
     Segment,
 )
 from manymodal.kernels.memory import WeightArena, untouched
-from manymodal.kernels.packing import PANEL, SIDE, PackedMatrix, pad, round_up
+from manymodal.kernels.packing import PANEL, SIDE, PackedWeights, pad, round_up
 
 DTYPES = (torch.float32, torch.bfloat16)
 
@@ -37,13 +38,28 @@ def _cache_shape(heads: Heads, blocks: int) -> tuple[int, ...]:
     return (heads.kv, blocks, round_up(heads.size, SIDE) * SIDE)
 
 
+class PackedMatrix(PackedWeights, Matrix):
+    @cached_property
+    def spec(self) -> tuple[object, ...]:
+        addresses = self.words.data_ptr(), 0 if self.bias is None else self.bias.data_ptr()
+        shape = (self.inputs, self.outputs, self.panels, self.groups, self.words[0].nbytes)
+        return *addresses, *shape, self.is_int8, _native.Activation[self.activation]
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        assert self.groups == 1 and self.activation == "none"
+        rows = torch.empty(len(ids), self.inputs, dtype=torch.float32)
+        target = rows.data_ptr(), self.inputs
+        _native.look_up(instruction_sets()[0], self.dtype == torch.bfloat16, self.spec, ids.tolist(), target)
+        return rows
+
+
 class NativeProgram(Program):
     def __init__(self, kernels: "NativeKernels", max_rows: int) -> None:
         self._kernels = kernels
         self._max_rows = max_rows
         self._program = _native.Program(kernels.instruction_set, kernels.dtype == torch.bfloat16)
         self._buffers: dict[str, Tensor] = {}
-        self._in_use: list[Tensor] = []
+        self._in_use: list[Tensor | Matrix] = []
         self._result = ""
 
     def _address(self, tensor: Tensor | None) -> int:
@@ -72,9 +88,8 @@ class NativeProgram(Program):
 
     def _matrix(self, matrix: Matrix) -> tuple[object, ...]:
         assert isinstance(matrix, PackedMatrix) and matrix.dtype == self._kernels.dtype
-        addresses = self._address(matrix.words), self._address(matrix.bias)
-        shape = (matrix.inputs, matrix.outputs, matrix.panels, matrix.groups, matrix.words[0].nbytes)
-        return *addresses, *shape, matrix.is_int8, _native.Activation[matrix.activation]
+        self._in_use.append(matrix)
+        return matrix.spec
 
     def linear(
         self, source: str, target: str, matrix: Matrix, *, norm: Norm | None = None, accumulate: bool = False

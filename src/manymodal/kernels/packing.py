@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manymodal.kernels.interface import Activation, Matrix
+from manymodal.kernels.interface import Activation
 from manymodal.kernels.memory import WeightArena
 
 SIDE = 16
@@ -48,7 +48,7 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     return values, scales
 
 
-class PackedMatrix(Matrix):
+class PackedWeights:
     def __init__(
         self, weight: Tensor, bias: Tensor | None, activation: Activation, arena: WeightArena, *, int8: bool = False
     ) -> None:
@@ -72,13 +72,5 @@ class PackedMatrix(Matrix):
         memory = arena.take((squares.nbytes + scales.nbytes,), torch.uint8)
         # [group, half, stream, panel, chunk in the stream, word, column], then [panel, run, half, column]
         self.words = memory[: squares.nbytes].view(words.dtype).view(squares.shape).copy_(squares)
-        self._scales = memory[squares.nbytes :].view(torch.float32).view(scales.shape).copy_(scales)
+        memory[squares.nbytes :].view(torch.float32).view(scales.shape).copy_(scales)
         self.panels = squares.shape[3]
-
-    def lookup(self, ids: Tensor) -> Tensor:
-        panel, half, column = ids // PANEL, ids // SIDE % 2, ids % SIDE
-        words = self.words[0, half, :, panel, :, :, column].transpose(1, 2).contiguous()
-        rows = words.view(torch.int8 if self.is_int8 else self.dtype).flatten(1)[:, : self.inputs].float()
-        if self.is_int8:
-            rows *= self._scales[panel, :, half, column].repeat_interleave(_SCALED_STEPS, 1)[:, : self.inputs]
-        return rows

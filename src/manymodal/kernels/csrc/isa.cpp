@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, which the ISA macro names.
 #include "attention.h"
 #include "linear.h"
+#include "lookup.h"
 #include "sample.h"
 
 #define JOIN(a, b) a##b
@@ -9,7 +10,7 @@
 namespace manymodal {
 namespace {
 template <class Stored>
-constexpr Tasks kTasks = {kTileRows, pack_tile<Stored>, multiply_panel<Stored>,
+constexpr Tasks kTasks = {kTileRows, pack_tile<Stored>, multiply_panel<Stored>, look_up<Stored>,
                           add_normed_row, store_token<Stored>, attend_tile<Stored>};
 }
 

@@ -9,6 +9,23 @@ namespace {
 // Tiles are made even in height, since a short last one would leave the multipliers idle.
 constexpr int tile_start(int rows, int tile) { return (int64_t)tile * rows / ceil_div(rows, kTileRows); }
 
+template <class Stored>
+struct PackedPanel {
+  size_t per_panel, per_stream;  // in weights
+  const Stored* start;
+  const float* scales;
+
+  PackedPanel(const Linear& op, size_t panel)
+      : per_panel((size_t)ceil_div(op.inputs, kStreams * kSide) * kSquare),
+        per_stream(op.panels * per_panel),
+        start((const Stored*)op.weight + panel * per_panel),
+        scales((const float*)((const Stored*)op.weight + 2 * kStreams * per_stream) +
+               (kIsInt8<Stored> ? panel * ceil_div(op.inputs, kScaledSteps) * kPanel : 0)) {}
+  ALWAYS_INLINE const Stored* square(unsigned chunk, int half) const {
+    return start + (half * kStreams + chunk % kStreams) * per_stream + chunk / kStreams * kSquare;
+  }
+};
+
 // A packed tile is [chunk][height][16]. For int8 weights it is in int16, followed by scales as [step / 128][height].
 template <class Stored>
 struct PackedTile {
@@ -110,8 +127,7 @@ ALWAYS_INLINE void multiply_scaled(const PackedTile<int8_t>& tile, int chunks, L
 template <class Stored>
 void multiply_tiles(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
   const int chunks = ceil_div(op.inputs, kSide), count = tiles.end - tiles.begin;
-  const size_t per_panel = (size_t)ceil_div(chunks, kStreams) * kSquare, per_stream = op.panels * per_panel;
-  const Stored* weight = (const Stored*)op.weight + panel * per_panel;
+  const PackedPanel<Stored> weights(op, panel);
   // Memory must stream while we multiply. A lone tile reads a little ahead of itself; several
   // share out the fetching of the next panel.
   constexpr size_t kLeadBytes = 1024;
@@ -119,19 +135,15 @@ void multiply_tiles(const Linear& op, int rows, int panel, Range tiles, const vo
   for (int turn = 0; turn < count; turn++) {
     const PackedTile<Stored> tile(op, rows, tiles.begin + turn, packed);
     const size_t wanted = turn * share < kSquareBytes<Stored> ? share : 0;
-    const size_t lead = count == 1 ? kLeadBytes : wanted ? per_panel * sizeof(Stored) + turn * wanted : 0;
+    const size_t lead = count == 1 ? kLeadBytes : wanted ? weights.per_panel * sizeof(Stored) + turn * wanted : 0;
     const auto square_at = [=](unsigned chunk, int half) {
-      const Stored* square = weight + (half * kStreams + chunk % kStreams) * per_stream + chunk / kStreams * kSquare;
+      const Stored* square = weights.square(chunk, half);
       return Reading<Stored>{square, (uintptr_t)square + lead, wanted};
     };
     prefetch_targets(op, tile.first, tile.height, panel);
     alignas(64) float sums[kTileRows * kPanel];
-    if constexpr (kIsInt8<Stored>) {
-      const float* scales = (const float*)((const Stored*)op.weight + 2 * kStreams * per_stream);
-      multiply_scaled(tile, chunks, square_at, scales + (size_t)panel * ceil_div(op.inputs, kScaledSteps) * kPanel, sums);
-    } else {
-      multiply_tile<Stored>(tile.height, tile.left, chunks, square_at, sums);
-    }
+    if constexpr (kIsInt8<Stored>) multiply_scaled(tile, chunks, square_at, weights.scales, sums);
+    else multiply_tile<Stored>(tile.height, tile.left, chunks, square_at, sums);
     finish_tile(op, sums, tile.first, tile.height, panel);
   }
 }

@@ -40,6 +40,10 @@ static Routing routing_of(const RoutingSpec& spec) {
   return {experts, chosen, shared, groups, chosen_groups, sigmoid, normalise, gated_shared, scale, (const float*)bias};
 }
 
+static const Tasks& tasks_of(const std::string& isa, bool bfloat16) {
+  return bfloat16 ? instruction_set(isa).bfloat16 : instruction_set(isa).float32;
+}
+
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // an engine's thread may still hold its programs at exit
   m.def("instruction_sets", instruction_set_names);
@@ -54,9 +58,7 @@ NB_MODULE(_native, m) {
 
   nb::class_<Program>(m, "Program")
       .def("__init__",
-           [](Program* self, const std::string& isa, bool bfloat16) {
-             new (self) Program(bfloat16 ? instruction_set(isa).bfloat16 : instruction_set(isa).float32);
-           })
+           [](Program* self, const std::string& isa, bool bfloat16) { new (self) Program(tasks_of(isa, bfloat16)); })
       .def("add_linear",
            [](Program& self, RowsSpec source, RowsSpec target, MatrixSpec matrix, NormSpec norm, bool accumulate) {
              Linear op = linear_of(matrix, norm);
@@ -86,6 +88,16 @@ NB_MODULE(_native, m) {
         const nb::gil_scoped_release released;
         self.run(rows, segments, {(const float*)cos, (const float*)sin, pairs, (const float*)query_scale}, threads);
       });
+
+  m.def("look_up", [](const std::string& isa, bool bfloat16, MatrixSpec matrix, const std::vector<int>& ids,
+                      RowsSpec target) {
+    const Linear op = linear_of(matrix);
+    const Rows rows = rows_of(target);
+    for (size_t row = 0; row < ids.size(); row++) {
+      if (ids[row] < 0 || ids[row] >= op.outputs) throw nb::index_error("a token id lies outside the embedding");
+      tasks_of(isa, bfloat16).look_up(op, ids[row], rows.data + row * rows.stride);
+    }
+  });
 
   m.def("sample", [](const std::string& isa, RowsSpec logits, int vocabulary, const std::vector<DrawSpec>& specs,
                      int threads) {

@@ -91,6 +91,7 @@ struct Tasks {
   int tile_rows;
   void (*pack_tile)(const Linear&, int rows, int tile, void* packed);
   void (*multiply_panel)(const Linear&, int rows, int panel, Range tiles, const void* packed);
+  void (*look_up)(const Linear&, int id, float* target);
   void (*add_normed_row)(const AddNormed&, int row);
   void (*store_token)(const Attention&, const Segment&, const Rotation&, int token);
   void (*attend_tile)(const Attention&, const Segment&, int kv_head, Range rows, float* scratch);

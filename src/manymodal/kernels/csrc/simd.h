@@ -71,6 +71,11 @@ ALWAYS_INLINE void store(Bf16* to, Vec v) {
 }
 #endif
 
+ALWAYS_INLINE float widened(Bf16 x) {
+  const uint32_t bits = (uint32_t)x << 16;
+  return load<float>(&bits);
+}
+
 ALWAYS_INLINE void store_one(float* to, float x) { *to = x; }
 
 ALWAYS_INLINE void store_one(Bf16* to, float x) {
