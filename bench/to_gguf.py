@@ -53,6 +53,7 @@ def convert(model: str, out: str) -> None:
         if count := heads.get(name.split(".")[-2]):
             weight = interleave(weight, count)
         target = names.get_name(name, try_suffixes=(".weight",))
+        assert target, f"llama.cpp has no name for {name}"
         if weight.ndim == 1:
             writer.add_tensor(target, weight.float().numpy())
         else:
