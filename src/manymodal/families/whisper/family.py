@@ -22,7 +22,6 @@ from manymodal.media.pauses import cut_at_pauses
 from manymodal.nn.encoders.stack import ACTIVATIONS
 from manymodal.nn.weights import Weights
 from manymodal.nn.whisper import Spectrogram, WhisperDecoder, WhisperEncoder, WhisperModel
-from manymodal.text.control_tokens import ControlTokens
 
 _SMALLEST_MULTILINGUAL_VOCABULARY = 51_865
 _HOP = 160
@@ -48,7 +47,6 @@ class WhisperFamily(Specialist[SpeechRequest, Clip]):
         if (extractor.sampling_rate, extractor.hop_length, extractor.n_samples, extractor.feature_size) != expected:
             raise LoadError("preprocessor_config.json does not describe the features that config.json calls for.")
         self.control = Vocabulary(self.tokenizer, multilingual=_is_multilingual(checkpoint))
-        self._typed = ControlTokens(self.tokenizer, "")
 
         generation = checkpoint.config | checkpoint.read_json("generation_config.json")
         self.suppressed: list[int] = [i for i in generation.get("suppress_tokens") or () if 0 <= i < self.control.end]
@@ -88,10 +86,10 @@ class WhisperFamily(Specialist[SpeechRequest, Clip]):
         )
 
     def _context(self, prompt: str) -> list[int]:
-        limit = self.context_length // 2
-        is_vast = self.tokenizer.surely_exceeds([prompt], limit)
-        ids = self._typed.encode_as_text(f" {prompt}") if prompt and not is_vast else []
-        if is_vast or len(ids) > limit:
-            count = f"more than {2 * limit}" if is_vast else len(ids)
-            raise InvalidRequest(f"The prompt has {count} tokens, and this model takes at most {limit}.", "prompt")
+        limit, backend = self.context_length // 2, self.tokenizer.backend
+        # Straight to the BPE model, which knows no control tokens and so reads their spellings as text.
+        words = backend.pre_tokenizer.pre_tokenize_str(f" {prompt}") if prompt else ()
+        ids = [token.id for word, _ in words for token in backend.model.tokenize(word)]
+        if len(ids) > limit:
+            raise InvalidRequest(f"The prompt has {len(ids)} tokens, and this model takes at most {limit}.", "prompt")
         return ids
