@@ -1,0 +1,43 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.playground.driver import Playground
+from tests.support.http import serving
+from tests.support.outside import unavailable
+
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+REPORT_VIOLATIONS = "addEventListener('securitypolicyviolation', (e) => reportError(new Error(e.violatedDirective)))"
+
+
+@pytest.fixture(scope="package")
+def context():
+    """Not for the whole session, since asyncio.run fails on this thread for as long as Playwright is on it."""
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        unavailable("chromium is not on PATH")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=QUIET) as browser:
+        context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], reduced_motion="reduce")
+        context.add_init_script(REPORT_VIOLATIONS)
+        yield context
+
+
+@pytest.fixture
+def visit(context):
+    """Serves the models and opens the page, which may then throw nothing and fetch nothing from elsewhere."""
+    with ExitStack() as stack, ThreadPoolExecutor(1) as elsewhere:
+        errors, strays = [], []
+
+        def open_page(*models, **settings):
+            api = elsewhere.submit(stack.enter_context, serving(*models, **settings)).result()
+            page = stack.enter_context(context.new_page())
+            page.on("pageerror", lambda error: errors.append(error))
+            page.on("request", lambda sent: sent.url.startswith((api.url, "blob:")) or strays.append(sent.url))
+            page.goto(api.url)
+            return Playground(page, api)
+
+        yield open_page
+        assert (errors, strays) == ([], [])
