@@ -2,14 +2,17 @@
 
 import difflib
 import itertools
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-import librosa
 import numpy as np
+import onnxruntime
 import pytest
+import soxr
 from huggingface_hub import hf_hub_download
-from piper import PiperVoice, SynthesisConfig
+from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from tests.support.clips import compressed, wav
 from tests.support.http import serving_on_demand, validate
@@ -34,9 +37,13 @@ def spoken():
         model, config = (hf_hub_download("rhasspy/piper-voices", VOICE + suffix) for suffix in ("", ".json"))
     except OSError as error:
         unavailable(f"The Piper voice cannot be downloaded: {error}")
-    voice, steady = PiperVoice.load(model, config), SynthesisConfig(noise_scale=0, noise_w_scale=0, volume=0.8)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # more would spin on the other test worker's core
+    session = onnxruntime.InferenceSession(model, options)
+    voice = PiperVoice(session=session, config=PiperConfig.from_dict(json.loads(Path(config).read_bytes())))
+    steady = SynthesisConfig(noise_scale=0, noise_w_scale=0, volume=0.8)
     takes = (next(iter(voice.synthesize(sentence, steady))) for sentence in SENTENCES)
-    return [librosa.resample(take.audio_float_array, orig_sr=take.sample_rate, target_sr=RATE) for take in takes]
+    return [soxr.resample(take.audio_float_array, take.sample_rate, RATE) for take in takes]
 
 
 @pytest.fixture(scope="module")

@@ -32,6 +32,8 @@ _FLOAT = torch.float32.itemsize
 
 
 class SpecialistLoader(ABC, Generic[F]):
+    engines: tuple[str, ...] = ("auto", "batched")
+
     def __init__(self, family: F, entry: ModelEntry, settings: Settings, device: torch.device) -> None:
         self._family, self._entry, self._settings, self._device = family, entry, settings, device
         checkpoint = family.checkpoint
@@ -58,7 +60,7 @@ class SpecialistLoader(ABC, Generic[F]):
     def load(self, footprint: Footprint) -> Engine:
         entry = self._entry
         for_chat = {
-            "--engine": entry.engine == "vllm",
+            f"--engine {entry.engine}": entry.engine not in self.engines,
             "--quantization": entry.quantization,
             "--tensor-parallel-size": entry.tensor_parallel_size > 1,
             "--model-option": entry.options,
@@ -121,6 +123,8 @@ class _SpeechLoader(SpecialistLoader[WhisperFamily]):
 
 
 class _EmbeddingLoader(SpecialistLoader[EmbeddingFamily]):
+    engines = ("auto", "batched", "reference")
+
     @property
     def _limits(self) -> BatchLimits:
         # On a CPU larger batches are no faster, and make a newcomer wait.

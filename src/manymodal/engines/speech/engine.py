@@ -63,7 +63,7 @@ class SpeechEngine(WorkerEngine):
         stall_timeout: float,
     ) -> None:
         self.description = description
-        self.choices_at_once = seats
+        self.choices_at_once = max(1, seats // 2)
         self._model, self._rules, self._kernels, self._seats = model, rules, kernels, seats
         self._reset()
         super().__init__(context_length, stall_timeout, str(kernels.device))

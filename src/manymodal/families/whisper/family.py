@@ -70,8 +70,8 @@ class WhisperFamily(Specialist[SpeechRequest, Clip]):
             reason = "This model cannot time words: its generation_config.json names no usable alignment_heads."
             raise Unsupported(reason, "timestamp_granularities")
         duration = measure_recording(request.audio, "file")
-        passages = cut_at_pauses(stream_recording(request.audio, "file", RATE), RATE, self._extractor.n_samples)
-        return Clip(request, passages, duration, language, context)
+        runs = cut_at_pauses(stream_recording(request.audio, "file", RATE), RATE, self._extractor.n_samples)
+        return Clip(request, runs, duration, language, context)
 
     def build_streaming_iter(self, engine: Engine, inputs: Clip) -> AsyncGenerator[Heard, None]:
         return Listener(inputs, engine, self.tokenizer, self.control).events()

@@ -35,7 +35,7 @@ _FEWEST_FRAMES = 10  # that can hold a word
 @dataclass(frozen=True)
 class Clip:
     request: SpeechRequest
-    passages: Iterator[Samples]  # decoded as they are asked for
+    runs: Iterator[Samples]  # decoded as they are asked for
     duration: float
     language: str | None
     context: Sequence[int]
@@ -50,11 +50,11 @@ class Listener:
 
     async def events(self) -> AsyncGenerator[Heard, None]:
         pending: deque[tuple[asyncio.Task[list[Segment]], int]] = deque()
-        position = 0
+        passages = self._passages()
         try:
-            while (samples := await asyncio.to_thread(next, self._clip.passages, None)) is not None:
-                work = asyncio.create_task(self._hear(samples, position))
-                pending.append((work, position := position + len(samples)))
+            while found := await asyncio.to_thread(next, passages, None):
+                passage, end = found
+                pending.append((asyncio.create_task(self._hear(passage)), end))
                 while pending and (pending[0][0].done() or len(pending) >= self._engine.choices_at_once):
                     yield await self._report(*pending.popleft())
             while pending:
@@ -63,6 +63,12 @@ class Listener:
             for work, _ in pending:
                 if not work.cancel() and not work.cancelled():
                     work.exception()  # or asyncio would log it as never retrieved
+
+    def _passages(self) -> Iterator[tuple[Passage | None, int]]:
+        """Each with the place in the clip that has been reached."""
+        position = 0
+        for samples in self._clip.runs:
+            yield Passage.within(samples, position), (position := position + len(samples))
 
     async def _report(self, work: asyncio.Task[list[Segment]], end: int) -> Heard:
         segments = await work
@@ -73,10 +79,10 @@ class Listener:
     def _written_language(self) -> str:
         return self._language if self._language and self._clip.request.job == "transcription" else "en"
 
-    async def _hear(self, samples: Samples, position: int, *, doubted: bool = False) -> list[Segment]:
-        """`position` is in the clip. `doubted` samples are those that the model has passed over once already."""
-        if (passage := await asyncio.to_thread(Passage.within, samples, position)) is None:
-            return []  # Whisper would make something up
+    async def _hear(self, passage: Passage | None, *, doubted: bool = False) -> list[Segment]:
+        """A `doubted` passage is one that the model has passed over once already."""
+        if passage is None:
+            return []  # given silence, Whisper makes something up
         window = Window(passage.samples)
         language = await self._language_in(window)
         attempt = await self._attempt(window, language, self._clip.request.temperature)
@@ -85,8 +91,8 @@ class Listener:
         if _is_stuck(attempt) and passage.seconds >= _SHORTEST_TO_HALVE_SECONDS:
             # Real repetition is heard rightly in shorter windows, where a warmer attempt would garble it.
             window.encoded = None
-            first, second = passage.halves()
-            return await self._hear(*first) + await self._hear(*second)
+            first, second = await asyncio.to_thread(passage.halves)
+            return await self._hear(first) + await self._hear(second)
         attempt = await self._best_of_warmer(attempt, window, language)
         window.encoded = None
 
@@ -102,7 +108,8 @@ class Listener:
         spaced = self._written_language not in _UNSPACED_LANGUAGES
         segments = await asyncio.to_thread(lambda: [attempt.segment(span, passage, spaced=spaced) for span in kept])
         if has_more:
-            segments += await self._hear(*passage.rest_from(reached), doubted=not attempt.says_more_follows)
+            rest = await asyncio.to_thread(passage.rest_from, reached)
+            segments += await self._hear(rest, doubted=not attempt.says_more_follows)
         return [segment for segment in segments if segment.text.strip()]
 
     async def _language_in(self, window: Window) -> str:

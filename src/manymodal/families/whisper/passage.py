@@ -13,13 +13,11 @@ RATE = 16_000
 _FRAME = RATE // pauses.FRAMES_A_SECOND
 _LOUD_SHARE = 0.1  # of the level of the loudest sounds
 
-Stretch = tuple[Samples, int]  # with its position in the clip
-
 
 @dataclass(frozen=True)
 class Passage:
     samples: Samples
-    position: int
+    position: int  # in the clip
     sounding: NDArray[np.intp]
 
     @classmethod
@@ -52,9 +50,9 @@ class Passage:
         loud = levels[self.sounding[self.sounding >= frame]] > _LOUD_SHARE * np.quantile(levels, 0.95)
         return int(loud.sum()) / pauses.FRAMES_A_SECOND
 
-    def rest_from(self, frame: int) -> Stretch:
-        return self.samples[frame * _FRAME :], self.position + frame * _FRAME
+    def rest_from(self, frame: int) -> Self | None:
+        return self.within(self.samples[frame * _FRAME :], self.position + frame * _FRAME)
 
-    def halves(self) -> tuple[Stretch, Stretch]:
+    def halves(self) -> tuple[Self | None, Self | None]:
         cut = pauses.best_pause(self.samples, RATE, len(self.samples) // 3, 2 * len(self.samples) // 3)
-        return (self.samples[:cut], self.position), (self.samples[cut:], self.position + cut)
+        return self.within(self.samples[:cut], self.position), self.within(self.samples[cut:], self.position + cut)
