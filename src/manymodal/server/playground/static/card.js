@@ -6,7 +6,10 @@ import { preview } from "./media.js";
 /** `results` are answers to tool calls. */
 export function userCard({ text, media, results = [] }) {
   const said = (words) => el("div", { className: "verbatim", dir: "auto" }, words);
-  const answers = results.flatMap(({ name, content }) => [el("div", { className: "hint" }, `Result of ${name}`), said(content)]);
+  const answers = results.flatMap(({ name, content }) => [
+    el("div", { className: "hint" }, `Result of ${name}`),
+    said(content),
+  ]);
   const files = media.length > 0 && el("div", { className: "media" }, media.map(preview));
   return el("article", { className: "user", ariaLabel: "You" }, answers, files, text && said(text));
 }
@@ -43,6 +46,9 @@ export class ReplyCard {
   }
 
   showFigures(figures) {
-    fill(this.#figures, figures.map((figure) => el("li", {}, figure)));
+    fill(
+      this.#figures,
+      figures.map((figure) => el("li", {}, figure)),
+    );
   }
 }

@@ -102,7 +102,8 @@ export function startComposer(listeners) {
   addEventListener("resize", fitBox);
   box.onkeydown = (event) => {
     // Safari ends a composition before the Enter that confirms it, and marks that key only by this code.
-    if (event.key !== "Enter" || event.shiftKey || touchOnly.matches || event.isComposing || event.keyCode === 229) return;
+    if (event.key !== "Enter" || event.shiftKey || touchOnly.matches || event.isComposing || event.keyCode === 229)
+      return;
     event.preventDefault();
     notify.onSend();
   };

@@ -14,7 +14,12 @@ function svg(tag, attributes, ...children) {
 }
 
 function outline({ box: [left, top, right, bottom], polygon }, index) {
-  const corners = polygon ?? [[left, top], [right, top], [right, bottom], [left, bottom]];
+  const corners = polygon ?? [
+    [left, top],
+    [right, top],
+    [right, bottom],
+    [left, bottom],
+  ];
   return svg("polygon", { points: corners.join(" "), class: `colour-${index % COLOURS}` });
 }
 
@@ -44,10 +49,16 @@ function pointer({ name, arguments: { box } }, size) {
 
 export function groundingFigure({ image: size, boxes, action }, picture) {
   const photo = el("img", { src: picture.previewUrl, alt: picture.file.name, onerror: () => photo.remove() });
-  const shapes = svg("svg", { viewBox: `0 0 ${size.width} ${size.height}`, "aria-hidden": true }, ...boxes.map(outline));
+  const shapes = svg(
+    "svg",
+    { viewBox: `0 0 ${size.width} ${size.height}`, "aria-hidden": true },
+    ...boxes.map(outline),
+  );
   const target = action?.arguments.box;
   // The action's own box is the last, and is tagged with what to do there.
-  const labelled = boxes.map((box, index) => (target && index === boxes.length - 1 ? { ...box, label: action.name } : box));
+  const labelled = boxes.map((box, index) =>
+    target && index === boxes.length - 1 ? { ...box, label: action.name } : box,
+  );
   const tags = labelled.map((box, index) => tag(box, index, size));
   const mark = action && (target ? pointer(action, size) : el("span", { className: "banner" }, spelled(action)));
   const stage = el("div", { className: "stage" }, photo, shapes, tags, mark);

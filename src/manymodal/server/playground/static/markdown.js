@@ -22,7 +22,12 @@ function endOf(lines, start, belongs) {
 }
 
 export function codeBlock(text, caption = "") {
-  const head = el("figcaption", {}, el("span", {}, caption), copyButton(() => text));
+  const head = el(
+    "figcaption",
+    {},
+    el("span", {}, caption),
+    copyButton(() => text),
+  );
   return el("figure", { className: "code-block" }, head, el("pre", { tabIndex: 0 }, el("code", {}, text)));
 }
 
@@ -80,17 +85,41 @@ function startsTable(lines, at) {
 function table(lines, start) {
   if (!startsTable(lines, start)) return null;
   const end = endOf(lines, start + 2, (line) => line.includes("|"));
-  const sides = cellsOf(lines[start + 1]).map((cell) => (!cell.endsWith(":") ? "" : cell[0] === ":" ? "centred" : "right"));
-  const row = (line, tag) => el("tr", {}, cellsOf(line).map((cell, i) => el(tag, { className: sides[i] ?? "" }, inline(cell))));
-  const body = el("tbody", {}, lines.slice(start + 2, end).map((line) => row(line, "td")));
+  const sides = cellsOf(lines[start + 1]).map((cell) =>
+    !cell.endsWith(":") ? "" : cell[0] === ":" ? "centred" : "right",
+  );
+  const row = (line, tag) =>
+    el(
+      "tr",
+      {},
+      cellsOf(line).map((cell, i) => el(tag, { className: sides[i] ?? "" }, inline(cell))),
+    );
+  const body = el(
+    "tbody",
+    {},
+    lines.slice(start + 2, end).map((line) => row(line, "td")),
+  );
   return [el("div", { className: "wide" }, el("table", {}, el("thead", {}, row(lines[start], "th")), body)), end];
 }
 
 /** Many models start with one space. A deeper indent is kept, as it may be code. */
 function paragraph(lines, start) {
-  const opensBlock = (line, at) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((x) => x.test(line)) || startsTable(lines, at);
+  const opensBlock = (line, at) =>
+    [FENCE, HEADING, RULE, QUOTE, ITEM].some((x) => x.test(line)) || startsTable(lines, at);
   const end = endOf(lines, start + 1, (line, at) => line.trim() && !opensBlock(line, at));
-  return [el("p", { dir: "auto" }, inline(lines.slice(start, end).join("\n").replace(/^ (?! )/, ""))), end];
+  return [
+    el(
+      "p",
+      { dir: "auto" },
+      inline(
+        lines
+          .slice(start, end)
+          .join("\n")
+          .replace(/^ (?! )/, ""),
+      ),
+    ),
+    end,
+  ];
 }
 
 const READERS = [fenced, heading, rule, quote, list, table, paragraph];
@@ -98,7 +127,7 @@ const READERS = [fenced, heading, rule, quote, list, table, paragraph];
 function blocks(lines, depth) {
   if (depth > MAX_DEPTH) return [el("p", {}, lines.join("\n"))];
   const nodes = [];
-  for (let at = 0; (at = endOf(lines, at, (line) => !line.trim())) < lines.length; ) {
+  for (let at = 0; (at = endOf(lines, at, (line) => !line.trim())) < lines.length;) {
     const [node, end] = READERS.reduce((found, read) => found || read(lines, at, depth), null);
     nodes.push(node);
     at = end;

@@ -13,7 +13,9 @@ const EXTENSIONS = {
 
 function statedKind(file) {
   const kinds = Object.keys(EXTENSIONS);
-  return kinds.find((kind) => file.type.startsWith(`${kind}/`)) ?? kinds.find((kind) => EXTENSIONS[kind].test(file.name));
+  return (
+    kinds.find((kind) => file.type.startsWith(`${kind}/`)) ?? kinds.find((kind) => EXTENSIONS[kind].test(file.name))
+  );
 }
 
 /** A voice recording in WebM or Ogg is typed as video. */
@@ -37,7 +39,8 @@ function dataUrlOf(file) {
 export async function readMedia(file) {
   const kind = statedKind(file);
   if (!kind) throw new Problem(`${file.name} is not an image, audio or video file.`);
-  if (file.type === "image/svg+xml") throw new Problem(`${file.name} is an SVG, which no model reads. Save it as a PNG.`);
+  if (file.type === "image/svg+xml")
+    throw new Problem(`${file.name} is an SVG, which no model reads. Save it as a PNG.`);
   if (!file.size) throw new Problem(`${file.name} is empty.`);
   if (file.size > BODY_MIB << 20) throw new Problem(`${file.name} is larger than the limit of ${BODY_MIB} MiB.`);
   const dataUrl = await dataUrlOf(file);

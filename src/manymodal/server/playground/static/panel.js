@@ -5,7 +5,9 @@ import { keepAcrossReloads } from "./storage.js";
 
 const CITY = { type: "object", properties: { city: { type: "string", maxLength: 40 } }, required: ["city"] };
 const EXAMPLES = {
-  tools: [{ type: "function", function: { name: "get_weather", description: "Get a city's weather.", parameters: CITY } }],
+  tools: [
+    { type: "function", function: { name: "get_weather", description: "Get a city's weather.", parameters: CITY } },
+  ],
   schema: CITY,
 };
 
@@ -23,14 +25,19 @@ export function uncoverConversation() {
 }
 
 export function showSettingsFor(task) {
-  for (const part of panel.querySelectorAll("[data-tasks]")) part.hidden = !part.dataset.tasks.split(" ").includes(task);
+  for (const part of panel.querySelectorAll("[data-tasks]"))
+    part.hidden = !part.dataset.tasks.split(" ").includes(task);
 }
 
 /** An example never replaces what was typed, and a folded section says when it is in force. */
 function showUse() {
-  for (const offer of panel.querySelectorAll("[data-example]")) offer.hidden = Boolean(byId(offer.dataset.example).value);
+  for (const offer of panel.querySelectorAll("[data-example]"))
+    offer.hidden = Boolean(byId(offer.dataset.example).value);
   for (const section of panel.querySelectorAll("details")) {
-    section.classList.toggle("in-use", [...section.querySelectorAll("textarea")].some((field) => field.value.trim()));
+    section.classList.toggle(
+      "in-use",
+      [...section.querySelectorAll("textarea")].some((field) => field.value.trim()),
+    );
   }
 }
 

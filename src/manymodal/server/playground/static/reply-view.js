@@ -19,7 +19,10 @@ function painter(card, reply, isVerbatim) {
     if (thought.textContent !== reply.reasoning) thought.textContent = reply.reasoning;
     if (isVerbatim) text.textContent = reply.text;
     else showMarkdown(text, reply.text);
-    fill(calls, reply.calls.map(({ function: call }) => codeBlock(call.arguments, `Tool call: ${call.name}`)));
+    fill(
+      calls,
+      reply.calls.map(({ function: call }) => codeBlock(call.arguments, `Tool call: ${call.name}`)),
+    );
     card.showFigures(reply.figures());
   };
 }

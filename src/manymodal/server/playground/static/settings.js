@@ -46,8 +46,11 @@ export function toolFields() {
   const listed = [jsonIn("tools") ?? []].flat();
   const tool_choice = byId("tool_choice").value;
   if (!listed.every(isObject)) refuse("tools", "This must be a list of objects, one for each tool.");
-  if (!listed.length && tool_choice === "required") refuse("tool_choice", "A call is required, but there are no tools.");
-  const tools = listed.map(({ type = "function", ...rest }) => (rest.function ? { type, ...rest } : { type, function: rest }));
+  if (!listed.length && tool_choice === "required")
+    refuse("tool_choice", "A call is required, but there are no tools.");
+  const tools = listed.map(({ type = "function", ...rest }) =>
+    rest.function ? { type, ...rest } : { type, function: rest },
+  );
   return tools.length ? { tools, tool_choice } : {};
 }
 
@@ -63,7 +66,12 @@ function schemaFields() {
 export function generationFields(own) {
   const numbers = [...byId("sampling").querySelectorAll("input")].map(({ id }) => [id, numberIn(id)]);
   const stop = byId("stop-strings").value.split("\n").filter(Boolean);
-  const fields = withoutBlanks({ ...Object.fromEntries(numbers), stop: stop.length ? stop : "", ...schemaFields(), ...own });
+  const fields = withoutBlanks({
+    ...Object.fromEntries(numbers),
+    stop: stop.length ? stop : "",
+    ...schemaFields(),
+    ...own,
+  });
   const extra = objectIn("extra") ?? {};
   for (const name of Object.keys(extra)) {
     if (SET_BY_THE_PAGE.includes(name)) refuse("extra", `'${name}' cannot be set in the playground.`);

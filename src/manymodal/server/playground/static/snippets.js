@@ -1,7 +1,8 @@
 // A request as a curl command or a Python program. The key is read from a variable, never written out.
 
 const KEY = "MANYMODAL_API_KEY";
-const SAMPLING = "model stream stream_options max_tokens temperature top_p seed stop presence_penalty frequency_penalty";
+const SAMPLING =
+  "model stream stream_options max_tokens temperature top_p seed stop presence_penalty frequency_penalty";
 // The SDK's method for each route, and the fields that it takes by name. The rest go in extra_body.
 const METHODS = {
   "chat/completions": ["chat.completions", `${SAMPLING} messages tools tool_choice response_format reasoning_effort`],
@@ -44,7 +45,9 @@ function literal(value, indent) {
   if (typeof value !== "object") return JSON.stringify(value);
   const inner = `${indent}    `;
   const [open, close] = Array.isArray(value) ? "[]" : "{}";
-  const items = Object.entries(value).map(([key, item]) => (open === "{" ? `${JSON.stringify(key)}: ` : "") + literal(item, inner));
+  const items = Object.entries(value).map(
+    ([key, item]) => (open === "{" ? `${JSON.stringify(key)}: ` : "") + literal(item, inner),
+  );
   const flat = `${open}${items.join(", ")}${close}`;
   if (flat.length + indent.length <= LINE_WIDTH && !flat.includes("\n")) return flat;
   return `${open}\n${items.map((item) => `${inner}${item},\n`).join("")}${indent}${close}`;

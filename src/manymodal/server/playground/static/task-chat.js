@@ -25,7 +25,11 @@ function resultsForm(calls, send) {
   const labels = calls.map((call, index) => el("label", {}, `Result of ${call.function.name}`, fields[index]));
   const onsubmit = (event) => {
     event.preventDefault();
-    const results = calls.map((call, index) => ({ id: call.id, name: call.function.name, content: fields[index].value }));
+    const results = calls.map((call, index) => ({
+      id: call.id,
+      name: call.function.name,
+      content: fields[index].value,
+    }));
     send({ text: "", media: [], results });
   };
   const submit = el("button", { className: "primary" }, calls.length > 1 ? "Send results" : "Send result");
@@ -36,14 +40,19 @@ export const chat = {
   name: "chat",
 
   wording(model) {
-    const kinds = new Intl.ListFormat("en-GB").format(model.input_modalities?.map((x) => (x === "image" ? "images" : x)) ?? []);
+    const kinds = new Intl.ListFormat("en-GB").format(
+      model.input_modalities?.map((x) => (x === "image" ? "images" : x)) ?? [],
+    );
     const context = model.max_model_len ? `, up to ${model.max_model_len.toLocaleString("en")} tokens` : "";
     const files = model.input_modalities?.length > 1 ? " Drop or paste a file anywhere on the page." : "";
     return { verb: "Send", placeholder: "Write a message", about: kinds && `It takes ${kinds}${context}.${files}` };
   },
 
   request(model, draft, earlier) {
-    requireInputs(model, mediaIn(draft, earlier).map(({ kind }) => kind));
+    requireInputs(
+      model,
+      mediaIn(draft, earlier).map(({ kind }) => kind),
+    );
     const system = byId("system").value;
     const messages = [
       ...(system.trim() ? [{ role: "system", content: system }] : []),

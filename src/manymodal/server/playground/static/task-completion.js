@@ -18,7 +18,10 @@ export const completion = {
 
   request(model, { text, media }) {
     if (media.length) throw new Problem("Raw text cannot have files. Remove them, or go back to chat in the settings.");
-    return { route: "completions", json: { model: model.id, prompt: text, max_tokens: DEFAULT_TOKENS, ...generationFields({}) } };
+    return {
+      route: "completions",
+      json: { model: model.id, prompt: text, max_tokens: DEFAULT_TOKENS, ...generationFields({}) },
+    };
   },
 
   run: ({ request, card }, { signal }) => streamReply(request, card, signal),

@@ -20,7 +20,11 @@ function vectorTable(texts, vectors) {
     return el("tr", {}, el("td", { dir: "auto" }, texts[index]), el("td", {}, values), likeness);
   };
   const titles = ["Text", "Vector", compares && "Cosine with the first"].map((title) => title && el("th", {}, title));
-  return el("div", { className: "wide" }, el("table", {}, el("thead", {}, el("tr", {}, titles)), el("tbody", {}, vectors.map(row))));
+  return el(
+    "div",
+    { className: "wide" },
+    el("table", {}, el("thead", {}, el("tr", {}, titles)), el("tbody", {}, vectors.map(row))),
+  );
 }
 
 export const embedding = {

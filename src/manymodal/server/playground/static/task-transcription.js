@@ -23,9 +23,14 @@ export const transcription = {
   request(model, { text, media }) {
     const picture = media.find(({ kind }) => kind === "image");
     if (picture) throw new Problem(`${picture.file.name} is an image, and ${model.id} takes a recording.`);
-    if (media.length !== 1) throw new Problem(media.length ? "Transcribe one file at a time." : "Attach a recording first.");
+    if (media.length !== 1)
+      throw new Problem(media.length ? "Transcribe one file at a time." : "Attach a recording first.");
     const route = byId("translate").checked ? "audio/translations" : "audio/transcriptions";
-    const options = { language: byId("language").value.trim(), prompt: text, response_format: byId("transcript-format").value };
+    const options = {
+      language: byId("language").value.trim(),
+      prompt: text,
+      response_format: byId("transcript-format").value,
+    };
     return { route, form: withoutBlanks({ model: model.id, file: media[0].file, ...options }) };
   },
 
