@@ -10,8 +10,13 @@
 
 #include "ops.h"
 
+#if defined(__SANITIZE_ADDRESS__)  // checking every access of the unrolled code takes many minutes to compile
+#define ALWAYS_INLINE inline
+#define UNROLL
+#else
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace manymodal {
 namespace {
