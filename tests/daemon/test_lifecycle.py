@@ -55,7 +55,7 @@ def running_slowly(api, name, pool, monkeypatch, **fields):
 
 def footprint(entry):
     source = ModelSource(entry, Settings(device="cpu"))
-    return source.measure(source.load_family())
+    return source.plan(source.load_family()).footprint
 
 
 def test_listing_counting_and_refusing_load_no_weights(abc, loads):
@@ -135,7 +135,7 @@ def test_a_model_that_cannot_fit_is_refused_before_loading_with_the_numbers(abc,
 def test_the_estimate_of_a_familys_cache_and_context_is_exact(miniature, model_type):
     source = ModelSource(ModelEntry(model=str(miniature(model_type))), Settings(device="cpu", max_num_seqs=1))
     family = source.load_family()
-    engine = source.load(family, source.measure(family)).engine
+    engine = source.load(source.plan(family)).engine
     blocks = engine.load().cache_blocks
     engine.close()
     assert source.describe() == (blocks * 16, family.input_kinds)

@@ -109,6 +109,36 @@ def test_requests_share_a_batch_and_one_that_leaves_is_dropped(api, monkeypatch)
     assert batches == [2, len(TEXTS)]
 
 
+def test_an_input_that_fails_spoils_no_other_request(api, monkeypatch):
+    alone, batches, gate, run = embed(api, TEXTS), [], threading.Event(), BertEncoder.__call__
+
+    def faulty(encoder, inputs):
+        batches.append(len(inputs))
+        assert gate.wait(30)
+        if any(7 in ids for ids in inputs):
+            raise RuntimeError("out of memory")
+        return run(encoder, inputs)
+
+    monkeypatch.setattr(BertEncoder, "__call__", faulty)
+    engine = api.catalog.find("mini").model.engine
+    with ThreadPoolExecutor(3) as pool:
+        pool.submit(embed, api, "Hello")
+        wait_until(lambda: batches)
+        good, bad = pool.submit(embed, api, TEXTS), pool.submit(post, api, input=[[7]] * 100)
+        wait_until(lambda: engine._inbox.qsize() == 2)
+        gate.set()
+    assert np.array_equal(good.result(), alone)
+    assert bad.result().status_code == 500
+
+
+def test_a_token_that_only_the_tokenizer_knows_is_refused(saved, tmp_path):
+    model = saved("bert", modules.Pooling(24))
+    model.tokenizer.add_tokens(["<unheard>"])
+    model.tokenizer.save_pretrained(tmp_path / "model")
+    with pytest.raises(InvalidRequest, match=r"input\[1\].* 30522"):
+        Model(load(tmp_path / "model")).embed(["Hello", "<unheard>"])
+
+
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
@@ -167,7 +197,7 @@ def test_it_is_evicted_and_counted_like_a_chat_model(api, mini_lm):
     ("model_type", "config", "engine"),
     [("bert", {}, "batched"), ("roberta", {}, "batched"), ("llama", {"num_key_value_heads": 1}, "reference")],
 )
-def test_every_pooling_and_what_follows_it(saved, tmp_path, model_type, config, engine):
+def test_every_pooling_and_what_follows_it(saved, tmp_path, caplog, model_type, config, engine):
     pooling = modules.Pooling(24, modules.Pooling.POOLING_MODES, include_prompt=False)
     later = [modules.Dense(144, 20, use_residual=True), modules.Dense(20, 20, False, None), modules.LayerNorm(20)]
     prompt = {"prompts": {"query": "Find this: "}, "default_prompt_name": "query"}
@@ -175,6 +205,7 @@ def test_every_pooling_and_what_follows_it(saved, tmp_path, model_type, config, 
     expected = saved(model_type, pooling, *later, config=config, **prompt).encode(texts)
     served = load(tmp_path / "model")
     assert served.engine.name == engine
+    assert ("goes to the reference engine" in caplog.text) == (engine == "reference")
     np.testing.assert_allclose(Model(served).embed(texts), expected, atol=1e-4, rtol=0)
     np.testing.assert_allclose(Model(served).embed(texts, dimensions=5), expected[:, :5], atol=1e-4, rtol=0)
     with pytest.raises(InvalidRequest, match=f"is {63 if model_type == 'roberta' else 64} tokens"):

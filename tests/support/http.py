@@ -14,6 +14,7 @@ from jsonschema import Draft202012Validator
 
 from manymodal.runtime.catalog import Catalog
 from manymodal.runtime.footprint import Footprint
+from manymodal.runtime.plan import Plan
 from manymodal.runtime.settings import ModelEntry, Settings
 from manymodal.runtime.source import ModelSource
 from manymodal.server.app import create_server
@@ -125,8 +126,8 @@ class Loaded(ModelSource):
     def __init__(self, model, settings):
         super().__init__(ModelEntry(model=model.name, preload=True), settings)
         self.load_family = lambda: model.family
-        self.measure = lambda family: Footprint(0, 0, "cpu", 1)
-        self.load = lambda family, footprint: model
+        self.plan = lambda family: Plan(None, Footprint(0, 0, "cpu", 1))
+        self.load = lambda plan: model
 
 
 def serving(*models, **settings):

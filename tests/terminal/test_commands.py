@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from fnmatch import fnmatch
+from pathlib import Path
 
 import httpx
 import pytest
@@ -64,6 +65,21 @@ def test_pull_fetches_the_weights_and_goes_on_after_a_failure(manymodal, refusal
     assert re.fullmatch(r"Error: Cannot pull org/misspelt. .*Check the spelling.*\n", result.stderr)
     assert result.stdout.startswith("org/tiny is ready") and any(cache.glob("*.safetensors"))
     assert "Name a model" in refusal("pull")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "spoil", "reason"),
+    [
+        ("*.safetensors", Path.unlink, "has no weights"),
+        ("*.safetensors", lambda file: file.write_bytes(file.read_bytes()[:-9]), "cut short"),
+        ("*.index.json", lambda file: file.write_text('{"weight_map": []}'), "must name a file"),
+    ],
+)
+def test_pull_does_not_call_broken_weights_ready(refusal, cache, tiny_text, pattern, spoil, reason):
+    folder = shutil.copytree(tiny_text, cache / "copy")
+    for file in folder.glob(pattern):
+        spoil(file)
+    assert reason in refusal("pull", folder)
 
 
 def test_help_and_the_commands_that_only_talk_to_a_daemon_import_nothing_slow():

@@ -12,13 +12,15 @@ from manymodal.runtime.units import show_size
 
 def _download(origin: Origin) -> Checkpoint:
     checkpoint = origin.locate()
-    from manymodal.families.registry import family_for, specialist_for  # late, so that a wrong name fails at once
+    # Late, so that a wrong name fails at once.
+    from manymodal.families.registry import family_for, specialist_for
+    from manymodal.nn.weights import Weights
 
     if not specialist_for(checkpoint):
         family_for(checkpoint)  # a model that cannot be served is refused before its weights
     origin.fetch_weights(checkpoint)
-    if not checkpoint.has_safetensors and not any(checkpoint.folder.glob("pytorch_model*.bin")):
-        raise LoadError(f"It has no weights: {checkpoint.weight_files()[0]} is missing.")
+    if checkpoint.has_safetensors:
+        Weights(checkpoint)  # refuses a shard that is missing or cut short
     return checkpoint
 
 
@@ -27,10 +29,9 @@ def pull_models(settings: Settings) -> bool:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # an orderly exit would wait for the download
     is_complete = True
     for entry in map(settings.completed, settings.models):
+        origin = Origin(entry.model, entry.hub, entry.revision, settings.hf_token, settings.offline)
         try:
-            folder = _download(
-                Origin(entry.model, entry.hub, entry.revision, settings.hf_token, settings.offline)
-            ).folder
+            folder = _download(origin).folder
         except LoadError as error:
             show_error(LoadError(f"Cannot pull {entry.model}. {error}"))
             is_complete = False

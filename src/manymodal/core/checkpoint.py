@@ -37,6 +37,8 @@ class Checkpoint:
             return kind()
         try:
             content = json.loads(path.read_bytes())
+        except OSError as error:
+            raise LoadError(f"{path} cannot be read: {error.strerror}.") from error
         except ValueError as error:
             raise LoadError(f"{path} is not valid JSON: {error}.") from error
         if not isinstance(content, kind):
@@ -65,6 +67,8 @@ class Checkpoint:
     def weight_files(self, single: str = "model.safetensors") -> list[str]:
         """The shards that the index of `single` names, or else `single` itself. They need not exist."""
         shards = self.read_json(f"{single}.index.json").get("weight_map", {})
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise LoadError(f"The weight_map of {self.folder / single}.index.json must name a file for each tensor.")
         return sorted(set(shards.values())) or [single]
 
     @property

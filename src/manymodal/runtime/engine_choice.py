@@ -9,6 +9,8 @@ from manymodal.core.errors import LoadError
 from manymodal.families.base import Family
 from manymodal.runtime.settings import ModelEntry
 
+FALLS_BACK = "%s goes to the reference engine: the batched one does not support %s."
+
 _ONLY_IN_VLLM = ("awq", "gptq", "fp8")
 
 

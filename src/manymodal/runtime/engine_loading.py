@@ -1,7 +1,6 @@
-"""Reads a model's weights into the engine that was chosen for it."""
+"""Sizes a chat model, and reads its weights into the engine that was chosen for it."""
 
 import logging
-from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
@@ -20,8 +19,10 @@ from manymodal.kernels.choose import choose_kernels
 from manymodal.kernels.interface import BLOCK_TOKENS, Kernels
 from manymodal.nn.weights import Weights
 from manymodal.runtime import hardware
-from manymodal.runtime.footprint import Footprint, weight_bytes
+from manymodal.runtime.engine_choice import FALLS_BACK, choose_engine
+from manymodal.runtime.footprint import Footprint, gpu_workspace, measure, weight_bytes
 from manymodal.runtime.placement import place_layers
+from manymodal.runtime.served import ServedModel
 from manymodal.runtime.settings import ModelEntry, Settings
 
 log = logging.getLogger(__name__)
@@ -31,44 +32,53 @@ _VLLM_SPARE_BYTES = 64 << 20
 _NOT_QUANTIZED = r".*\b(lm_head|gate|shared_expert_gate|visual|vision_\w+|audio_tower|connector|\w*projector)\b"
 
 
-@dataclass(frozen=True)
 class EngineLoader:
-    family: Family
-    entry: ModelEntry
-    settings: Settings
-    footprint: Footprint
-    dtype: torch.dtype
+    def __init__(self, family: Family, entry: ModelEntry, settings: Settings, device: torch.device) -> None:
+        self.family, self.entry, self.settings, self._device = family, entry, settings, device
+        stored = getattr(family.config, "dtype", None)
+        if family.checkpoint.has_safetensors and "quantization_config" not in family.checkpoint.config:
+            stored = Weights(family.checkpoint).stored_dtype()  # some configs do not say, and some are wrong
+        self.dtype = hardware.choose_dtype(entry.dtype, stored, device)
+        self._engine = choose_engine(family, entry, device, fits_one_gpu=device.type != "cuda" or self._fits_one_gpu())
 
-    @property
-    def _device(self) -> torch.device:
-        return torch.device(self.footprint.device)
+    def measure(self) -> Footprint:
+        return measure(self.family, self.entry, self.settings, self._device, self.dtype, self._engine.name)
 
-    def load(self, engine: str) -> Engine:
-        return {"batched": self._batched, "reference": self._reference, "vllm": self._vllm}[engine]()
+    def load(self, footprint: Footprint) -> ServedModel:
+        name = self.entry.served_name
+        if lack := self._engine.batched_lacks:
+            log.warning(FALLS_BACK, name, lack)
+        build = {"batched": self._batched, "reference": self._reference, "vllm": self._vllm}[self._engine.name]
+        return ServedModel(name, self.family, build(footprint))
+
+    def _fits_one_gpu(self) -> bool:
+        room = hardware.default_budgets(self._device, self.settings.gpu_memory_utilization)[0]
+        rest, layers = weight_bytes(self.family, self.dtype, self.entry.quantization)
+        return rest + sum(layers) + gpu_workspace(room) < room
 
     def _gpu_room(self) -> dict[int, int]:
         """A little more than the budget allows, since what is free drifts and layers do not divide evenly."""
         return hardware.gpu_room(self._device, (1 + max(self.settings.gpu_memory_utilization, 0.9)) / 2)
 
-    def _kernels(self) -> Kernels:
+    def _kernels(self, footprint: Footprint) -> Kernels:
         device, layer_devices = self._device, []
         if device.type == "cuda":
             rest, layers = weight_bytes(self.family, self.dtype, self.entry.quantization)
-            sizes = [size + self.footprint.cache // len(layers) for size in layers]
+            sizes = [size + footprint.cache // len(layers) for size in layers]
             first, places = place_layers(rest, sizes, self._gpu_room())
             device, layer_devices = torch.device("cuda", first), [torch.device("cuda", place) for place in places]
         return choose_kernels(device, self.dtype, self.entry.kernels, self.entry.quantization, layer_devices)
 
-    def _batched(self) -> Engine:
+    def _batched(self, footprint: Footprint) -> Engine:
         family, entry, name = self.family, self.entry, self.entry.served_name
-        checkpoint, kernels = family.checkpoint, self._kernels()
+        checkpoint, kernels = family.checkpoint, self._kernels(footprint)
         size = sum((checkpoint.folder / file).stat().st_size for file in checkpoint.weight_files())
         quiet = self.settings.log_format == "json"
         with tqdm(desc=f"Loading {name}", total=size, unit="B", unit_scale=True, disable=quiet) as progress:
             model = family.load_batched(Weights(checkpoint, progress.update), kernels)
             progress.update(size - progress.n)
 
-        blocks = self.footprint.cache // model.decoder.bytes_per_block
+        blocks = footprint.cache // model.decoder.bytes_per_block
         self._fit_context_to(blocks * BLOCK_TOKENS)
         # On a CPU the products are at full speed by about a hundred rows, and more only make streams wait.
         prefill = (256, 128) if self._device.type == "cpu" else (2048, 1024)
@@ -92,12 +102,12 @@ class EngineLoader:
         log.warning("%s: the context is limited to the %d tokens that its KV cache holds.", name, capacity)
         family.context_length = capacity
 
-    def _reference_options(self) -> dict[str, Any]:
+    def _reference_options(self, footprint: Footprint) -> dict[str, Any]:
         options: dict[str, Any] = {}
         if self._device.type == "cuda":
             room = self._gpu_room()
             roomiest = max(room, key=room.__getitem__)
-            if len(room) == 1 or self.footprint.weights + self.footprint.cache <= room[roomiest]:
+            if len(room) == 1 or footprint.weights + footprint.cache <= room[roomiest]:
                 options["device_map"] = torch.device("cuda", roomiest)
             else:
                 options |= {"device_map": "auto", "max_memory": room}
@@ -115,8 +125,8 @@ class EngineLoader:
             )
         return options
 
-    def _reference(self) -> Engine:
-        family, options = self.family, self._reference_options()
+    def _reference(self, footprint: Footprint) -> Engine:
+        family, options = self.family, self._reference_options(footprint)
         try:
             model = family.load_reference(self._device, self.dtype, **options)
         except (ValueError, ImportError) as error:
@@ -132,11 +142,11 @@ class EngineLoader:
             stall_timeout=self.entry.stall_timeout,
         )
 
-    def _vllm(self) -> Engine:
+    def _vllm(self, footprint: Footprint) -> Engine:
         from manymodal.engines.vllm import VllmEngine
 
         family, entry, device = self.family, self.entry, self._device
-        self._fit_context_to(self.footprint.cache // (family.cached_values_per_token() * self.dtype.itemsize))
+        self._fit_context_to(footprint.cache // (family.cached_values_per_token() * self.dtype.itemsize))
         arguments: dict[str, Any] = {
             "model": str(family.checkpoint.folder),
             "dtype": str(self.dtype).removeprefix("torch."),
@@ -150,7 +160,7 @@ class EngineLoader:
             "quantization": None if "quantization_config" in family.checkpoint.config else entry.quantization,
         }
         # Given the cache's size, vLLM uses the share only to check that so much is free. It needs a spare block or two.
-        cache = self.footprint.cache // entry.tensor_parallel_size + _VLLM_SPARE_BYTES
-        share = hardware.share_of_gpus(self.footprint.total, entry.tensor_parallel_size) if device.type == "cuda" else 0
+        cache = footprint.cache // entry.tensor_parallel_size + _VLLM_SPARE_BYTES
+        share = hardware.share_of_gpus(footprint.total, entry.tensor_parallel_size) if device.type == "cuda" else 0
         arguments |= {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": min(max(share - 0.05, 0.01), 1)}
         return VllmEngine(arguments, family.vllm_media, device=device, stall_timeout=entry.stall_timeout)

@@ -50,7 +50,7 @@ def choose_dtype(name: str, stored: torch.dtype | None, device: torch.device) ->
 
 
 def _container_limit(name: str) -> list[int]:
-    """The numbers in a cgroup file. None if it is absent or says "max"."""
+    """The numbers in a cgroup file. There are none if it is absent or says "max"."""
     try:
         return [int(word) for word in (_CGROUP / name).read_text().split()]
     except (OSError, ValueError):

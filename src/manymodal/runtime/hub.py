@@ -53,8 +53,15 @@ class Origin:
     def fetch_weights(self, checkpoint: Checkpoint) -> None:
         for single in _WEIGHT_FILES:
             self._fetch_from_modules(checkpoint, single, unless=_WEIGHT_FILES, kinds=("Dense", "LayerNorm"))
+        if not self.folder:
+            self._download_weights(checkpoint)
+        if not checkpoint.has_safetensors and not any(checkpoint.folder.glob("pytorch_model*.bin")):
+            raise LoadError(f"{checkpoint.folder} has no weights: {checkpoint.weight_files()[0]} is missing.")
+
+    def _download_weights(self, checkpoint: Checkpoint) -> None:
+        """In the first format that the hub has."""
         for single in _WEIGHT_FILES:
-            if self.folder or all((checkpoint.folder / name).is_file() for name in checkpoint.weight_files(single)):
+            if all((checkpoint.folder / name).is_file() for name in checkpoint.weight_files(single)):
                 return
             if self._download(checkpoint.weight_files(single)) != checkpoint.folder:
                 raise LoadError("It has changed on the hub since its config was read. Restart, or set --revision.")

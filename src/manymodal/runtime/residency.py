@@ -190,7 +190,7 @@ class Residency:
         assert slot.plan
         plan, start = slot.plan, time.monotonic()
         try:
-            slot.model = await Work(lambda: slot.source.load(*plan)).result()
+            slot.model = await Work(lambda: slot.source.load(plan)).result()
         except LoadError as error:
             await Work(hardware.release_memory).result()
             self._fail(slot, error)
@@ -199,7 +199,8 @@ class Residency:
             slot.last_finished = time.monotonic()
             slot.loads["ok"] += 1
             slot.load_seconds += (seconds := slot.last_finished - start)
-            log.info("Loaded %s in %.1f s: engine %s, %s.", slot.name, seconds, *_about(slot.model))
+            engine = slot.model.engine
+            log.info("Loaded %s in %.1f s: engine %s, %s.", slot.name, seconds, engine.name, engine.description)
             self._grant(slot)
         self._settle()
 
@@ -223,7 +224,3 @@ class Residency:
                 self._settle()
 
         self._spawn(unload())
-
-
-def _about(model: AnyModel) -> tuple[str, str]:
-    return model.engine.name, model.engine.description

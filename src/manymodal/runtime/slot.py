@@ -13,6 +13,7 @@ from manymodal.families.base import Description
 from manymodal.families.specialist import AnyFamily
 from manymodal.runtime.background import Work
 from manymodal.runtime.footprint import Footprint
+from manymodal.runtime.plan import Plan
 from manymodal.runtime.served import AnyModel, description_of
 from manymodal.runtime.source import ModelSource
 
@@ -34,7 +35,7 @@ class Slot:
         # Residency's part.
         self.state: State = "unloaded"
         self.model: AnyModel | None = None
-        self.plan: tuple[AnyFamily, Footprint] | None = None
+        self.plan: Plan | None = None
         self.waiters: dict[asyncio.Future[AnyModel], float] = {}  # with the time that each began to wait
         self.users = 0
         self.last_started = self.last_finished = 0.0
@@ -48,13 +49,13 @@ class Slot:
 
         self._description: Work[Description] | None = None
         self._family: Work[AnyFamily] | None = None
-        self._footprint: Work[Footprint] | None = None
+        self._planning: Work[Plan] | None = None
         self._version: object = None
 
     @property
     def footprint(self) -> Footprint:
         assert self.plan
-        return self.plan[1]
+        return self.plan.footprint
 
     def fault(self) -> str | None:
         if self.recovering:
@@ -97,19 +98,19 @@ class Slot:
         if self._family and self._family.done and is_cold and self._version != self.source.version():
             self._family = None
         if self._family is None or self._family.error:
-            self._version, self._family, self._footprint = self.source.version(), Work(self.source.load_family), None
+            self._version, self._family, self._planning = self.source.version(), Work(self.source.load_family), None
         with self._noting_failure():
             return await self._family.result()
 
     async def make_plan(self) -> None:
         """Find out what loading would take."""
         family = await self.family()
-        if self._footprint is None or self._footprint.error:
-            self._footprint = Work(lambda: self.source.measure(family))
+        if self._planning is None or self._planning.error:
+            self._planning = Work(lambda: self.source.plan(family))
         with self._noting_failure():
-            footprint = await self._footprint.result()
+            plan = await self._planning.result()
         if self.state == "unloaded":
-            self.plan = family, footprint
+            self.plan = plan
 
     def note_failure(self, error: LoadError) -> None:
         if str(error) != self.last_error:

@@ -21,7 +21,9 @@ from manymodal.nn.pooling import Pooler
 from manymodal.nn.weights import Weights
 from manymodal.nn.whisper import memory_dtype
 from manymodal.runtime import hardware
+from manymodal.runtime.engine_choice import FALLS_BACK
 from manymodal.runtime.footprint import Footprint, cache_share, weight_bytes
+from manymodal.runtime.served import ServedSpecialist
 from manymodal.runtime.settings import ModelEntry, Settings
 from manymodal.runtime.units import show_size
 
@@ -43,7 +45,6 @@ class SpecialistLoader(ABC, Generic[F]):
         self._dtype = hardware.choose_dtype(entry.dtype, None if device.type == "cpu" else stored, device)
 
     def measure(self) -> Footprint:
-        """Raises if the model would not fit even alone."""
         rooms = hardware.default_budgets(self._device, self._settings.gpu_memory_utilization)
         budget = self._settings.memory_budget or sum(rooms)
         rest, layers = weight_bytes(self._family, self._dtype, None)
@@ -57,7 +58,7 @@ class SpecialistLoader(ABC, Generic[F]):
             )
         return Footprint(weights, cache, str(self._device), budget, workspace)
 
-    def load(self, footprint: Footprint) -> Engine:
+    def load(self, footprint: Footprint) -> ServedSpecialist:
         entry = self._entry
         for_chat = {
             f"--engine {entry.engine}": entry.engine not in self.engines,
@@ -72,7 +73,8 @@ class SpecialistLoader(ABC, Generic[F]):
         if device.type == "cuda":
             room = hardware.gpu_room(device, 1)
             device = torch.device("cuda", max(room, key=room.__getitem__))
-        return self._engine(device, footprint, f"device {device}, {str(self._dtype).removeprefix('torch.')}")
+        engine = self._engine(device, footprint, f"device {device}, {str(self._dtype).removeprefix('torch.')}")
+        return ServedSpecialist(entry.served_name, self._family, engine)
 
     @abstractmethod
     def _workspace(self) -> int:
@@ -147,7 +149,9 @@ class _EmbeddingLoader(SpecialistLoader[EmbeddingFamily]):
     def _engine(self, device: torch.device, footprint: Footprint, description: str) -> Engine:
         family, recipe, entry = self._family, self._family.recipe, self._entry
         encoder: TextEncoder
-        if entry.engine == "reference" or self._missing_from_kernels():
+        if lack := entry.engine != "reference" and self._missing_from_kernels():
+            log.warning(FALLS_BACK, entry.served_name, lack)
+        if lack or entry.engine == "reference":
             name, encoder = "reference", StockEncoder(family.checkpoint.folder, family.config, device, self._dtype)
         else:
             kernels, weights = choose_kernels(device, self._dtype, entry.kernels), Weights(family.checkpoint)
@@ -164,7 +168,7 @@ class _EmbeddingLoader(SpecialistLoader[EmbeddingFamily]):
         )
 
 
-def loader_for(
+def specialist_loader(
     family: Specialist[Any, Any], entry: ModelEntry, settings: Settings, device: torch.device
 ) -> SpecialistLoader[Any]:
     kind: type[SpecialistLoader[Any]] = _SpeechLoader if isinstance(family, WhisperFamily) else _EmbeddingLoader
