@@ -1,6 +1,6 @@
 """An OpenAI-compatible server for text, vision and audio models.
 
-Its public surface is the command line, HTTP, `manymodal.plugin`, and the names here, which docs/library.md describes.
+Its public surface is the command line, HTTP, `manymodal.plugin`, and the names here, which docs/clients.md describes.
 """
 
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""What another package needs to add a family. docs/adding-a-family.md shows how."""
+"""What another package needs to add a family. docs/architecture.md shows how."""
 
 from manymodal.core.errors import InvalidRequest, LoadError
 from manymodal.core.prompt import Prompt

@@ -115,6 +115,7 @@ def test_it_works_inside_a_running_event_loop_and_fails_clearly_once_closed(tiny
 
 def test_the_manuals_example_runs(capsys):
     downloaded(SMOL_TEXT)
-    (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/library.md").read_text(), re.S)
+    page = (Path(__file__).parents[2] / "docs/clients.md").read_text()
+    example = re.search(r"## As a library\n.*?```python\n(.*?)```", page, re.S)[1]
     exec(example, {})
     assert "Paris" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""The example in docs/adding-a-family.md, installed as another package."""
+"""The example in docs/architecture.md, installed as another package."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from manymodal.core.errors import LoadError
 from tests.support.http import serving, user
 from tests.support.running import load
 
-PAGE = Path(__file__).parents[2] / "docs/adding-a-family.md"
+PAGE = Path(__file__).parents[2] / "docs/architecture.md"
 
 
 def example(language):

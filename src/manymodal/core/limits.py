@@ -1,4 +1,4 @@
-"""The most that one request may hold. docs/limits.md lists them all, with those on media."""
+"""The most that one request may hold. docs/configuration.md lists them all, with those on media."""
 
 BODY_BYTES = 72 << 20  # room for the largest media part, in base64
 ALL_BODIES_BYTES = 1 << 30  # of the requests in flight together

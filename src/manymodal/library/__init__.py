@@ -1,1 +1,1 @@
-"""Models in your own process, with no server. docs/library.md describes it."""
+"""Models in your own process, with no server. docs/clients.md describes it."""
