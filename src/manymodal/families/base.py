@@ -24,6 +24,7 @@ from manymodal.kernels.interface import Kernels
 from manymodal.media.fetch import FetchPolicy
 from manymodal.media.loader import MediaLoader
 from manymodal.nn.decoder import BatchedModel
+from manymodal.nn.pretrained import load_pretrained
 from manymodal.nn.weights import Weights
 from manymodal.text import thought
 from manymodal.text.calls.prompting import results_in_call_order, with_tagged_tools
@@ -188,16 +189,8 @@ class Family:
         """`options` are for `from_pretrained`: a device map, attention and quantization."""
         if self.auto_model_class is None:
             raise LoadError(f"transformers cannot run {self.checkpoint.model_type}. Use --engine auto or batched.")
-        model, report = getattr(transformers, self.auto_model_class).from_pretrained(
-            self.checkpoint.folder,
-            dtype=dtype,
-            trust_remote_code=False,
-            output_loading_info=True,
-            **{"device_map": device, **options},
-        )
-        if missing := sorted(report["missing_keys"]):  # transformers would leave them random
-            raise LoadError(f"The weights in {self.checkpoint.folder} lack {len(missing)} tensors, first {missing[0]}.")
-        return model
+        kind = getattr(transformers, self.auto_model_class)
+        return load_pretrained(kind, self.checkpoint.folder, dtype=dtype, **{"device_map": device, **options})
 
     def reference_media_inputs(self, prompt: Prompt) -> Mapping[str, Any]:
         """What transformers' `generate` needs besides the token ids."""

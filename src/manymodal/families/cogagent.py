@@ -18,6 +18,7 @@ from manymodal.media.images import decode_image, normalised, pixels_of
 from manymodal.nn import chatglm
 from manymodal.nn.decoder import BatchedModel
 from manymodal.nn.encoders.cogagent import MERGE, CogAgentEncoder
+from manymodal.nn.encoders.stack import missing_activation
 from manymodal.nn.weights import Weights
 from manymodal.text.grounding import Size
 from manymodal.text.gui_actions import ACTION_LINE, OPERATION_LINE, read_gui_reply
@@ -159,7 +160,7 @@ class CogAgentFamily(Family):
         return read_gui_reply(text, picture_size)
 
     def missing_batched_feature(self) -> str | None:
-        return chatglm.missing_feature(self.config)
+        return missing_activation(self.config.vision_config.hidden_act) or chatglm.missing_feature(self.config)
 
     def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
         encoder = CogAgentEncoder(self.config, weights.under("transformer.vision"), kernels)

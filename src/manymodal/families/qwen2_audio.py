@@ -19,6 +19,7 @@ from manymodal.media.audio import decode_audio
 from manymodal.nn import llama
 from manymodal.nn.decoder import BatchedModel
 from manymodal.nn.encoders.qwen2_audio import Qwen2AudioEncoder, token_count
+from manymodal.nn.encoders.stack import missing_activation
 from manymodal.nn.weights import Weights
 
 _FEWEST_FRAMES = 7  # two tokens
@@ -68,7 +69,8 @@ class Qwen2AudioFamily(Family):
         return Filling(clip.key, [Piece(token_count(frames), (features, frames)) for features, frames in windows])
 
     def missing_batched_feature(self) -> str | None:
-        return llama.missing_feature(self.text_config, self.context_length)
+        in_tower = missing_activation(self.config.audio_config.activation_function)
+        return in_tower or llama.missing_feature(self.text_config, self.context_length)
 
     def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
         encoder, tied = Qwen2AudioEncoder(self.config, weights, kernels), self.text_config.tie_word_embeddings

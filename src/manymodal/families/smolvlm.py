@@ -20,7 +20,7 @@ from manymodal.media.loader import Prepared
 from manymodal.nn import llama
 from manymodal.nn.decoder import BatchedModel
 from manymodal.nn.encoders.smolvlm import SmolVlmEncoder
-from manymodal.nn.encoders.stack import ACTIVATIONS
+from manymodal.nn.encoders.stack import missing_activation
 from manymodal.nn.weights import Weights
 
 _SLOT = "<image>"
@@ -83,11 +83,9 @@ class SmolVlmFamily(Family):
 
     def missing_batched_feature(self) -> str | None:
         vision = self.config.vision_config
-        if vision.hidden_act not in ACTIVATIONS:
-            return f"the {vision.hidden_act} activation"
         if vision.image_size != self._tile_size:
             return "tiles of another size than the vision tower's"
-        return llama.missing_feature(self.text_config, self.context_length)
+        return missing_activation(vision.hidden_act) or llama.missing_feature(self.text_config, self.context_length)
 
     def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
         encoder, tied = SmolVlmEncoder(self.config, weights.under("model"), kernels), self.config.tie_word_embeddings

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from manymodal.kernels.interface import NO_TOKEN, Attention, Draw, KVCache, Program
+from manymodal.kernels.interface import Attention, Draw, KVCache, Program
 from manymodal.kernels.plain import Batch, PlainKernels, PlainProgram
+from manymodal.kernels.sampling import sample_batch
 
 _ALIGNMENT = 8  # of a head's channels, for both fused kernels
 _WIDEST_FLASH_HEAD = 256
@@ -95,25 +96,4 @@ class CudaKernels(PlainKernels):
         return CudaProgram(self.device)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        highest, tokens = logits.max(-1)
-        if any(draw.temperature for draw in draws):
-            settings = torch.tensor(draws, dtype=torch.float64).to(logits.device, non_blocking=True)
-            tokens = torch.where(settings[:, 0] == 0, tokens, _draw(logits - highest[:, None], settings, draws))
-        return torch.where(highest.isfinite(), tokens, NO_TOKEN).tolist()
-
-
-def _draw(logits: Tensor, settings: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """Each row of `settings` is a Draw. Every filter comes down to a floor on the weights."""
-    temperature, top_k, top_p, min_p, uniform = settings.split(1, dim=1)
-    weights, last = (logits / temperature.float()).exp().nan_to_num(0), logits.shape[1] - 1
-    floor = min_p.float().clamp(min=torch.finfo(torch.float32).tiny)
-    if any(draw.top_k or draw.top_p < 1 for draw in draws):
-        ranked = weights.sort(descending=True).values
-        kth = ranked.gather(1, torch.where(top_k > 0, top_k - 1, last).clamp(max=last).long())
-        running = (ranked * (ranked >= kth)).cumsum(1)
-        enough = (running < top_p * running[:, -1:]).sum(1, keepdim=True).clamp(max=last)
-        floor = floor.maximum(kth).maximum(ranked.gather(1, enough) * (top_p < 1))
-    kept = weights >= floor
-    running = (weights * kept).cumsum(1, dtype=torch.float64)
-    # A parallel sum is not quite monotonic, so the token must itself be one that was kept.
-    return (kept & (running > uniform * running[:, -1:])).byte().argmax(1)
+        return sample_batch(logits, draws)

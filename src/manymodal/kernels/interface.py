@@ -15,6 +15,10 @@ NO_TOKEN = -1
 Activation = Literal["none", "swiglu", "gelu", "gelu_tanh", "quick_gelu"]
 
 
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
 @dataclass(frozen=True)
 class Norm:
     """LayerNorm if it has a bias, otherwise RMSNorm."""

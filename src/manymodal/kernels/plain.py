@@ -10,7 +10,6 @@ from torch import Tensor
 
 from manymodal.kernels.interface import (
     BLOCK_TOKENS,
-    NO_TOKEN,
     Activation,
     Attention,
     Draw,
@@ -24,28 +23,13 @@ from manymodal.kernels.interface import (
     Routing,
     Segment,
 )
+from manymodal.kernels.norms import apply_norm, place_norm
+from manymodal.kernels.sampling import sample_row
 
 T = TypeVar("T")
 Product = Callable[[Tensor], Tensor]
 
 _ROWS_AT_ONCE = 4096
-
-
-def apply_norm(x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None:
-        return x
-    if skipped := x.shape[-1] - len(norm.weight):
-        return torch.cat([x[..., :skipped], apply_norm(x[..., skipped:], norm)], dim=-1)
-    if norm.bias is None:
-        return F.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
-    return F.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.eps)
-
-
-def place_norm(norm: Norm | None, device: torch.device) -> Norm | None:
-    if norm is None:
-        return None
-    bias = None if norm.bias is None else norm.bias.to(device, torch.float32)
-    return Norm(norm.weight.to(device, torch.float32), norm.eps, bias)
 
 
 def _rotate(heads: Tensor, rotation: Rotation | None) -> Tensor:
@@ -242,27 +226,6 @@ class PlainProgram(Program):
         return batch.read(self._ops[-1][0], self._device)
 
 
-def _sample_row(logits: Tensor, draw: Draw) -> int:
-    highest = logits.max()
-    if not highest.isfinite():
-        return NO_TOKEN
-    if draw.temperature == 0:
-        return int(logits.argmax())
-    weights = ((logits - highest) / draw.temperature).exp()
-    if 0 < draw.top_k < len(weights):
-        weights = weights * (weights >= weights.topk(draw.top_k).values[-1])
-    floor = max(draw.min_p, torch.finfo(torch.float32).tiny)
-    if draw.top_p < 1:
-        # All that lies below this bound weighs less than 1 - top_p together, so it needs no sorting.
-        total = float(weights.sum())
-        ranked = weights[weights >= (1 - draw.top_p) * total / len(weights) / 2].sort(descending=True).values
-        last = int((ranked.cumsum(0) < draw.top_p * total).sum())
-        floor = max(floor, float(ranked[min(last, len(ranked) - 1)]))
-    kept = (weights >= floor).nonzero()[:, 0]
-    running = weights[kept].cpu().double().cumsum(0)
-    return int(kept[int((running[:-1] <= draw.uniform * running[-1]).sum())])
-
-
 @dataclass
 class PlainKernels(Kernels):
     device: torch.device
@@ -296,4 +259,4 @@ class PlainKernels(Kernels):
         return PlainProgram(self.device)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return [_sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]
+        return [sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]

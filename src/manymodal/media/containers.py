@@ -8,8 +8,8 @@ import av
 from av.container import InputContainer
 
 from manymodal.core.errors import InvalidRequest
+from manymodal.media.cut_short import is_cut_short
 from manymodal.media.images import MAX_PIXELS
-from manymodal.media.truncation import is_cut_short
 
 # No playlist format is here, since a playlist names other files and URLs.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,gif,ogg,wav,w64,mp3,flac,aac,aiff,caf,amr,au"

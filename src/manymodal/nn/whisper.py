@@ -8,24 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manymodal.kernels.interface import BLOCK_TOKENS, Kernels, Program, Segment
-from manymodal.kernels.plain import apply_norm, place_norm
+from manymodal.kernels.interface import Kernels, Program, Segment, blocks_for
+from manymodal.kernels.norms import apply_norm, place_norm
 from manymodal.nn.blocks import HIDDEN, GroupedQueryAttention
-from manymodal.nn.encoders.stack import ACTIVATIONS, LayerNames, LayerShape, Projection, Stack, convolution, load_layer
+from manymodal.nn.encoders.stack import ACTIVATIONS, LayerShape, Projection, load_layer
+from manymodal.nn.encoders.whisper import EPS, LAYER_NAMES, WhisperTower
 from manymodal.nn.weights import Weights
 
-_EPS = 1e-5
-_NAMES = LayerNames(
-    attention_norm="self_attn_layer_norm",
-    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    unbiased="self_attn.k_proj",
-    out="self_attn.out_proj",
-    feed_forward_norm="final_layer_norm",
-    up="fc1",
-    down="fc2",
-)
-
-# One layer's keys and values for a window of audio, each [heads, positions, channels].
+# Each layer's keys and values for a window of audio, each [heads, positions, channels].
 AudioMemory = list[tuple[Tensor, Tensor]]
 
 
@@ -45,26 +35,13 @@ class Spectrogram:
         return (levels.maximum(levels.max() - 8).T + 4) / 4
 
 
-def _windows(x: Tensor, stride: int) -> Tensor:
-    """[time, channels] as the flattened windows of a padded convolution of width 3."""
-    return F.pad(x, (0, 0, 1, 1)).unfold(0, 3, stride).flatten(1)
-
-
 class WhisperEncoder:
     def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
-        width, activation = config.d_model, ACTIVATIONS[config.activation_function]
-        self._first = convolution(weights, "conv1", kernels, width, config.num_mel_bins, 3, activation="gelu")
-        self._second = convolution(weights, "conv2", kernels, width, width, 3, activation="gelu")
-        table = weights.tensor("embed_positions.weight", config.max_source_positions, width)
-        self._positions = table.to(kernels.device, copy=True)
-        shape = LayerShape(width, config.encoder_ffn_dim, config.encoder_attention_heads, _EPS, activation)
-        layers = (weights.under(f"layers.{index}") for index in range(config.encoder_layers))
-        self._stack = Stack(kernels, [load_layer(shape, _NAMES, layer, kernels) for layer in layers])
-        self._norm = place_norm(weights.layer_norm("layer_norm", width, _EPS), kernels.device)
+        self._tower = WhisperTower(config, weights, kernels)
+        self._norm = place_norm(self._tower.final_norm, kernels.device)
 
     def __call__(self, features: Tensor) -> Tensor:
-        hidden = self._second(_windows(self._first(_windows(features, 1)), 2))
-        return apply_norm(self._stack(hidden + self._positions), self._norm)
+        return apply_norm(self._tower(features), self._norm)
 
 
 class _DecoderLayer(NamedTuple):
@@ -95,7 +72,7 @@ class WhisperDecoder:
     ) -> None:
         width, longest = config.d_model, config.max_target_positions
         self._kernels, self._head_count = kernels, config.decoder_attention_heads
-        self._blocks_per_seat = -(-longest // BLOCK_TOKENS)
+        self._blocks_per_seat = blocks_for(longest)
         self._aligning = [[h for layer, h in aligning_heads if layer == i] for i in range(config.decoder_layers)]
         decoder = weights.under("model.decoder")
         self._embedding = head = kernels.matrix(decoder.tensor("embed_tokens.weight", config.vocab_size, width))
@@ -106,20 +83,20 @@ class WhisperDecoder:
         layers = (decoder.under(f"layers.{index}") for index in range(config.decoder_layers))
         self._layers = [self._load_layer(config, layer, seats) for layer in layers]
         self._head = kernels.program(seats + 1)
-        self._head.linear(HIDDEN, "logits", head, norm=decoder.layer_norm("layer_norm", width, _EPS))
+        self._head.linear(HIDDEN, "logits", head, norm=decoder.layer_norm("layer_norm", width, EPS))
 
     def _load_layer(self, config: Any, weights: Weights, seats: int) -> _DecoderLayer:
         kernels, width = self._kernels, config.d_model
         activation = ACTIVATIONS[config.activation_function]
-        shape = LayerShape(width, config.decoder_ffn_dim, self._head_count, _EPS, activation)
-        layer = load_layer(shape, _NAMES, weights, kernels)
+        shape = LayerShape(width, config.decoder_ffn_dim, self._head_count, EPS, activation)
+        layer = load_layer(shape, LAYER_NAMES, weights, kernels)
         assert isinstance(layer.attention, GroupedQueryAttention)
         causal = replace(layer.attention, spec=replace(shape.attention, causal=True))
         cross = weights.under("encoder_attn")
         attend, ask, finish = (kernels.program(config.max_target_positions + seats) for _ in range(3))
         causal.add_to(attend, kernels.kv_cache(causal.cached_heads, seats * self._blocks_per_seat))
         query, out = (kernels.matrix(*cross.linear({n: width}, width, bias=True)) for n in ("q_proj", "out_proj"))
-        ask.linear(HIDDEN, "queries", query, norm=weights.layer_norm("encoder_attn_layer_norm", width, _EPS))
+        ask.linear(HIDDEN, "queries", query, norm=weights.layer_norm("encoder_attn_layer_norm", width, EPS))
         finish.linear("heard", HIDDEN, out, accumulate=True)
         layer.feed_forward.add_to(finish)
         both, _ = cross.linear({"k_proj": width, "v_proj": width}, width, bias=False)

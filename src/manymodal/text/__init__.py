@@ -1,1 +1,1 @@
-"""Tokenizers, chat templates, incremental decoding and stop strings."""
+"""Tokenizers and chat templates; the decoding, reading and constraining of replies."""

@@ -79,14 +79,14 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> str:
         """The prompt with the client's text escaped, for `ControlTokens.encode`."""
-        self._refuse_what_would_be_lost(chat)
+        self._refuse_reserved_variables(chat)
         try:
             return self._render(replace(chat, messages=tuple(fit_turns(chat.messages, self._rules))))
         except Exception as error:
             reason = self._controls.unescape(str(error))[:300]
             raise InvalidRequest(f"The model's chat template refused these messages: {reason}", "messages") from error
 
-    def _refuse_what_would_be_lost(self, chat: Chat) -> None:
+    def _refuse_reserved_variables(self, chat: Chat) -> None:
         if reserved := sorted(chat.template_variables.keys() & {*_RESERVED_VARIABLES, *self._special_tokens}):
             raise InvalidRequest(f"chat_template_kwargs cannot set '{reserved[0]}'.", "chat_template_kwargs")
 

@@ -22,6 +22,7 @@ from manymodal.media.images import normalised
 from manymodal.nn import llama
 from manymodal.nn.decoder import BatchedModel
 from manymodal.nn.encoders.qwen2_vl import Qwen2VlEncoder, patches_of
+from manymodal.nn.encoders.stack import missing_activation
 from manymodal.nn.weights import Weights
 from manymodal.text.grounding import Size, read_qwen_boxes
 
@@ -115,7 +116,8 @@ class Qwen2VlFamily(Family):
         return read_qwen_boxes(text, picture_size)
 
     def missing_batched_feature(self) -> str | None:
-        return llama.missing_feature(self.text_config, self.context_length)
+        in_tower = missing_activation(self.config.vision_config.hidden_act)
+        return in_tower or llama.missing_feature(self.text_config, self.context_length)
 
     def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
         nested = "model.language_model.norm.weight" in weights  # as some releases of transformers save it

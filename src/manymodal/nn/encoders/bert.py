@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manymodal.kernels.interface import BLOCK_TOKENS, Kernels, Segment
-from manymodal.kernels.plain import apply_norm, place_norm
-from manymodal.nn.encoders.stack import ACTIVATIONS, LayerShape
+from manymodal.kernels.interface import BLOCK_TOKENS, Kernels, Segment, blocks_for
+from manymodal.kernels.norms import apply_norm, place_norm
+from manymodal.nn.encoders.stack import ACTIVATIONS, LayerShape, missing_activation
 from manymodal.nn.weights import Weights
 
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert")
@@ -23,11 +23,9 @@ def first_position(config: Any) -> int:
 def missing_feature(config: Any) -> str | None:
     if config.model_type not in ("bert", *_ROBERTAS):
         return f"the {config.model_type} architecture"
-    if config.hidden_act not in ACTIVATIONS:
-        return f"the activation {config.hidden_act}"
     if getattr(config, "is_decoder", False) or getattr(config, "position_embedding_type", "absolute") != "absolute":
         return "causal attention or relative positions in BERT"
-    return None
+    return missing_activation(config.hidden_act)
 
 
 def weights_prefix(weights: Weights) -> str | None:
@@ -76,7 +74,7 @@ class BertEncoder:
         device, blocks = self._words.device, itertools.count()
         ids = torch.tensor([token_id for tokens in inputs for token_id in tokens], device=device)
         places = torch.tensor([place for tokens in inputs for place in self._places(tokens)], device=device)
-        segments = [Segment(0, len(x), list(itertools.islice(blocks, -(-len(x) // BLOCK_TOKENS)))) for x in inputs]
+        segments = [Segment(0, len(x), list(itertools.islice(blocks, blocks_for(len(x))))) for x in inputs]
         sums = self._program.run({"sum": self._words[ids] + self._positions[places]}, segments)
         return apply_norm(sums, self._last_norm).split([len(tokens) for tokens in inputs])
 

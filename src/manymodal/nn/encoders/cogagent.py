@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from manymodal.kernels.interface import Attention, Heads, Kernels, KVCache, Matrix, Norm, Program
-from manymodal.kernels.plain import apply_norm, place_norm
+from manymodal.kernels.norms import apply_norm, place_norm
 from manymodal.nn.blocks import HIDDEN, Layer
 from manymodal.nn.encoders.stack import ACTIVATIONS, LayerShape, Projection, Stack, convolution, squares
 from manymodal.nn.weights import Weights

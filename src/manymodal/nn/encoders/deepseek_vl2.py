@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from manymodal.kernels.interface import Kernels
-from manymodal.kernels.plain import apply_norm, place_norm
+from manymodal.kernels.norms import apply_norm, place_norm
 from manymodal.nn.encoders.stack import LayerNames, LayerShape, Projection, Stack, convolution, load_layer, squares
 from manymodal.nn.weights import Weights
 

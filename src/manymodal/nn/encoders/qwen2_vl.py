@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from manymodal.kernels.interface import Kernels, Rotation
-from manymodal.kernels.plain import apply_norm, place_norm
+from manymodal.kernels.norms import apply_norm, place_norm
 from manymodal.nn.encoders.stack import ACTIVATIONS, LayerNames, LayerShape, Projection, Stack, load_layer, squares
 from manymodal.nn.rotary import plain_frequencies
 from manymodal.nn.weights import Weights

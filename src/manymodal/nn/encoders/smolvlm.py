@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from manymodal.kernels.interface import Kernels
-from manymodal.kernels.plain import apply_norm, place_norm
+from manymodal.kernels.norms import apply_norm, place_norm
 from manymodal.nn.encoders.stack import (
     ACTIVATIONS,
     LayerNames,

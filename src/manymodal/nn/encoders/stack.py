@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from manymodal.kernels.interface import (
-    BLOCK_TOKENS,
     Activation,
     Attention,
     Heads,
@@ -17,6 +16,7 @@ from manymodal.kernels.interface import (
     Program,
     Rotation,
     Segment,
+    blocks_for,
 )
 from manymodal.nn.blocks import HIDDEN, DenseFeedForward, GroupedQueryAttention, Layer
 from manymodal.nn.weights import Weights
@@ -30,6 +30,10 @@ ACTIVATIONS: Mapping[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "quick_gelu": "quick_gelu",
 }
+
+
+def missing_activation(name: str) -> str | None:
+    return None if name in ACTIVATIONS else f"the {name} activation"
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ class Stack:
         def build(rows: int) -> Program:
             program = kernels.program(rows)
             # No layer reads another's keys, so one cache does for all.
-            cache = kernels.kv_cache(layers[0].attention.cached_heads, -(-rows // BLOCK_TOKENS))
+            cache = kernels.kv_cache(layers[0].attention.cached_heads, blocks_for(rows))
             for layer in layers:
                 layer.add_to(program, cache)
             return program
@@ -104,7 +108,7 @@ class Stack:
         self._programs = _AnySize(build)
 
     def __call__(self, x: Tensor, rotation: Rotation | None = None) -> Tensor:
-        whole = Segment(0, len(x), list(range(-(-len(x) // BLOCK_TOKENS))))
+        whole = Segment(0, len(x), list(range(blocks_for(len(x)))))
         return self._programs.for_rows(len(x)).run({HIDDEN: x}, [whole], rotation).clone()
 
 

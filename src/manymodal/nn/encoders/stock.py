@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES
 
 from manymodal.core.errors import LoadError
+from manymodal.nn.pretrained import load_pretrained
 
 _SHORTEST_SHARE = 0.75  # of the longest input that it is padded to
 
@@ -20,11 +21,7 @@ class StockEncoder:
             raise LoadError(f"transformers cannot run {config.position_embedding_type} positions in this model.")
         has_own_class = config.model_type in MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES
         kind = transformers.AutoModelForTextEncoding if has_own_class else transformers.AutoModel
-        self._model, report = kind.from_pretrained(
-            folder, dtype=dtype, device_map=device, trust_remote_code=False, output_loading_info=True
-        )
-        if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
-            raise LoadError(f"The weights in {folder} lack {len(missing)} tensors, first {missing[0]}.")
+        self._model = load_pretrained(kind, folder, unused=("pooler.",), dtype=dtype, device_map=device)
         self._model.config.use_cache = False
         self._padding = getattr(config, "pad_token_id", None) or 0
         self([[self._padding + 1]])  # a model that needs more than text fails now, rather than at every request
