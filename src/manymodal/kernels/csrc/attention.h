@@ -123,10 +123,10 @@ void attend_tile(const Attention& op, const Segment& segment, int kv_head, Range
       store(queries + i / kSide * stride + row * kSide + i % kSide, load_some(query + i, op.head_dim - i, 0));
   }
 
-  // Pages lie scattered, where the processor's own prefetching cannot follow.
+  // A sequence's first tile finds its pages in main memory, scattered.
   const auto reading = [=](const Pages<Stored>& cache, int page, int chunk) {
-    const Stored* later = cache[smaller(page + 2, pages - 1)] + chunk * kSquare;
-    return Reading<Stored>{cache[page] + chunk * kSquare, (uintptr_t)later, kSquareBytes<Stored>};
+    if (first == 0) prefetch(cache[smaller(page + 2, pages - 1)] + chunk * kSquare, 0, kSquareLines<Stored>);
+    return cache[page] + chunk * kSquare;
   };
   for (int page = 0; page < pages; page += 2) {
     const auto key_square = [=](int chunk, int half) { return reading(keys, smaller(page + half, pages - 1), chunk); };
@@ -142,10 +142,8 @@ void attend_tile(const Attention& op, const Segment& segment, int kv_head, Range
     alignas(64) float mixed[kTileRows * kPanel];
     alignas(64) Stored turned[2][kSquare];
     const auto turned_key_square = [&](int page, int half) {
-      Reading<Stored> key = value_square(page, half);
-      transpose(key.square, turned[half]);
-      key.square = turned[half];
-      return key;
+      transpose(value_square(page, half), turned[half]);
+      return turned[half];
     };
     if (op.values) multiply_tile<Stored>(height, weights, pages, value_square, mixed);
     else multiply_tile<Stored>(height, weights, pages, turned_key_square, mixed);

@@ -44,12 +44,10 @@ ALWAYS_INLINE Ints widen_pairs(const int8_t* from) {
 ALWAYS_INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints sums) {
 #if defined(__AVX512VNNI__)
   return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
-#elif defined(__AVX512F__)
-  sums += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-  asm("" : "+v"(sums));  // or the compiler regroups the additions, and runs out of registers
-  return sums;
 #elif defined(__AVX2__)
-  return sums + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  Ints products;  // in assembly, or the compiler regroups the additions and runs out of registers
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
+  return sums;
 #else
   const auto low = [](Ints x) { return (Ints)((Bits)x << 16) >> 16; };
   return sums + low(a) * low(b) + (a >> 16) * (b >> 16);

@@ -6,6 +6,8 @@
 namespace manymodal {
 namespace {
 
+constexpr int kLeadBytes = 768;
+
 // Tiles are made even in height, since a short last one would leave the multipliers idle.
 constexpr int tile_start(int rows, int tile) { return (int64_t)tile * rows / ceil_div(rows, kTileRows); }
 
@@ -114,7 +116,7 @@ ALWAYS_INLINE void multiply_scaled(const PackedTile<int8_t>& tile, int chunks, L
   for (int start = 0; start < chunks; start += kRun, scales += kPanel) {
     Ints exact[kTileRows * 2 * kSideVecs];
     const auto in_run = [=](int chunk, int half) { return square_at(start + chunk, half); };
-    multiply_tile<int8_t>(tile.height, tile.at(0, start * kSide), smaller(kRun, chunks - start), in_run, exact);
+    multiply_tile<int8_t, kLeadBytes>(tile.height, tile.at(0, start * kSide), smaller(kRun, chunks - start), in_run, exact);
     for (int row = 0; row < tile.height; row++) UNROLL for (int v = 0; v < 2 * kSideVecs; v++) {
       const int index = (v / kSideVecs * tile.height + row) * kSideVecs + v % kSideVecs;
       const Vec scale = load(scales + v * kLanes) * tile.scales[start / kRun * tile.height + row];
@@ -128,22 +130,21 @@ template <class Stored>
 void multiply_tiles(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
   const int chunks = ceil_div(op.inputs, kSide), count = tiles.end - tiles.begin;
   const PackedPanel<Stored> weights(op, panel);
-  // Memory must stream while we multiply. A lone tile reads a little ahead of itself; several
-  // share out the fetching of the next panel.
-  constexpr size_t kLeadBytes = 1024;
-  const size_t share = ceil_div(kSquareBytes<Stored> / kSide, count) * kSide;
+  // Memory must stream while we multiply, so several tiles share out the fetching of the next panel.
+  const int share = ceil_div(kSquareLines<Stored>, count);
   for (int turn = 0; turn < count; turn++) {
     const PackedTile<Stored> tile(op, rows, tiles.begin + turn, packed);
-    const size_t wanted = turn * share < kSquareBytes<Stored> ? share : 0;
-    const size_t lead = count == 1 ? kLeadBytes : wanted ? weights.per_panel * sizeof(Stored) + turn * wanted : 0;
+    const int lines = count > 1 && turn * share < kSquareLines<Stored> ? share : 0;
+    const size_t lead = weights.per_panel * sizeof(Stored) + turn * share * 64;
     const auto square_at = [=](unsigned chunk, int half) {
       const Stored* square = weights.square(chunk, half);
-      return Reading<Stored>{square, (uintptr_t)square + lead, wanted};
+      prefetch(square, lead, lines);
+      return square;
     };
     prefetch_targets(op, tile.first, tile.height, panel);
     alignas(64) float sums[kTileRows * kPanel];
     if constexpr (kIsInt8<Stored>) multiply_scaled(tile, chunks, square_at, weights.scales, sums);
-    else multiply_tile<Stored>(tile.height, tile.left, chunks, square_at, sums);
+    else multiply_tile<Stored, kLeadBytes>(tile.height, tile.left, chunks, square_at, sums);
     finish_tile(op, sums, tile.first, tile.height, panel);
   }
 }

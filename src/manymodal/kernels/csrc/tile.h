@@ -39,83 +39,85 @@ ALWAYS_INLINE Vec load_step(const float* square, int step, int column) {
   return load(square + index_in_square<float>(step, column));
 }
 
+// A bfloat16 is the top half of a float. A load that puts it there needs only a mask, in the same instruction.
 ALWAYS_INLINE Vec load_step(const Bf16* square, int step, int column) {
-  const Bits pairs = load<Bits>(square + index_in_square<Bf16>(step & ~1, column));
-  return (Vec)(step % 2 ? pairs & 0xffff0000u : pairs << 16);
+  const int index = index_in_square<Bf16>(step, column);
+  return (Vec)(index ? load<Bits>(square + index - 1) & 0xffff0000u : load<Bits>(square) << 16);
 }
 
-// Each add_pair adds two steps. `pairs` points at them in one square, or in two side by side.
+// With 16 registers there is none to spare, and a compiler that reorders the unrolled loop spills the sums.
+ALWAYS_INLINE Vec multiply_add_in_order(Vec a, Vec b, Vec sum) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return multiply_add(a, b, sum);
+#endif
+}
+
+// Each add_pair adds an even step and the next, of one square or of two side by side.
 template <int Height, int Width, class Stored>
-ALWAYS_INLINE void add_pair(Vec (&sums)[Height][Width], const float* left, const Stored* const* pairs) {
+ALWAYS_INLINE void add_pair(Vec (&sums)[Height][Width], const float* left, const Stored* const* squares, int even) {
   UNROLL for (int odd = 0; odd < 2; odd++) {
     Vec right[Width];
-    UNROLL for (int v = 0; v < Width; v++) right[v] = load_step(pairs[v / kSideVecs], odd, v % kSideVecs * kLanes);
+    UNROLL for (int v = 0; v < Width; v++) right[v] = load_step(squares[v / kSideVecs], even + odd, v % kSideVecs * kLanes);
     UNROLL for (int row = 0; row < Height; row++) {
-      const Vec factor = splat(left[row * kSide + odd]);
-      UNROLL for (int v = 0; v < Width; v++) sums[row][v] = multiply_add(factor, right[v], sums[row][v]);
+      const Vec factor = splat(left[row * kSide + even + odd]);
+      UNROLL for (int v = 0; v < Width; v++) sums[row][v] = multiply_add_in_order(factor, right[v], sums[row][v]);
     }
   }
 }
 
 #if defined(__AVX512BF16__)
 template <int Height, int Width>
-ALWAYS_INLINE void add_pair(Vec (&sums)[Height][Width], const Bf16* left, const Bf16* const* pairs) {
+ALWAYS_INLINE void add_pair(Vec (&sums)[Height][Width], const Bf16* left, const Bf16* const* squares, int even) {
   __m512bh right[Width];
-  UNROLL for (int v = 0; v < Width; v++) right[v] = load<__m512bh>(pairs[v]);
+  UNROLL for (int v = 0; v < Width; v++) right[v] = load<__m512bh>(squares[v] + even * kSide);
   UNROLL for (int row = 0; row < Height; row++) {
-    const __m512bh factors = (__m512bh)_mm512_set1_epi32(load<int32_t>(left + row * kSide));
+    const __m512bh factors = (__m512bh)_mm512_set1_epi32(load<int32_t>(left + row * kSide + even));
     UNROLL for (int v = 0; v < Width; v++) sums[row][v] = _mm512_dpbf16_ps(sums[row][v], factors, right[v]);
   }
 }
 #endif
 
 template <int Height, int Width>
-ALWAYS_INLINE void add_pair(Ints (&sums)[Height][Width], const int16_t* left, const int8_t* const* pairs) {
+ALWAYS_INLINE void add_pair(Ints (&sums)[Height][Width], const int16_t* left, const int8_t* const* squares, int even) {
   Ints right[Width];
-  UNROLL for (int v = 0; v < Width; v++) right[v] = widen_pairs(pairs[v / kSideVecs] + v % kSideVecs * kLanes * 2);
+  UNROLL for (int v = 0; v < Width; v++)
+    right[v] = widen_pairs(squares[v / kSideVecs] + index_in_square<int8_t>(even, v % kSideVecs * kLanes));
   UNROLL for (int row = 0; row < Height; row++) {
-    const Ints factors = load<int32_t>(left + row * kSide) + Ints{};
+    const Ints factors = load<int32_t>(left + row * kSide + even) + Ints{};
     UNROLL for (int v = 0; v < Width; v++) sums[row][v] = multiply_add_pairs(factors, right[v], sums[row][v]);
   }
 }
 
-// A square to multiply by, and memory to ask for meanwhile: `wanted` bytes from `ahead` on.
-// That may lie outside any allocation, since a prefetch never faults.
 template <class Stored>
-struct Reading {
-  const Stored* square;
-  uintptr_t ahead;
-  size_t wanted;
-};
+constexpr int kSquareLines = kSquare * sizeof(Stored) / 64;
 
+// The address may lie outside any allocation: a prefetch never faults.
 template <class Stored>
-constexpr size_t kSquareBytes = kSquare * sizeof(Stored);
+ALWAYS_INLINE void prefetch(const Stored* square, size_t bytes_ahead, int lines) {
+  UNROLL for (int line = 0; line < kSquareLines<Stored>; line++) {
+    if (line == lines) break;
+    __builtin_prefetch((const void*)((uintptr_t)square + bytes_ahead + line * 64), 0, 2);
+  }
+}
 
-#if defined(__AVX512F__)
-#define UNROLL_PAIRS UNROLL
-#else
-#define UNROLL_PAIRS _Pragma("GCC unroll 1")  // unrolled, the sums spill out of the registers
-#endif
-
-template <class Stored, int Height, class Locate>
+template <class Stored, int Lead, int Height, class Locate>
 void multiply_fixed(const Left<Stored>* left, int chunks, Locate square_at, void* out) {
   using Sum = typename Arithmetic<Stored>::Sum;
   constexpr int kHalves = (Height + 1) * 2 * kSideVecs + 2 <= kRegisters ? 2 : 1, kWidth = kHalves * kSideVecs;
-  for (int first = 0; first < 2; first += kHalves) {
+  _Pragma("GCC unroll 1") for (int first = 0; first < 2; first += kHalves) {
     Sum sums[Height][kWidth];
     UNROLL for (int row = 0; row < Height; row++) UNROLL for (int v = 0; v < kWidth; v++) sums[row][v] = Sum{};
     for (int chunk = 0; chunk < chunks; chunk++) {
-      Reading<Stored> halves[kHalves];
-      UNROLL for (int half = 0; half < kHalves; half++) halves[half] = square_at(chunk, first + half);
-      UNROLL_PAIRS for (size_t step = 0; step < kSide; step += 2) {
-        const Stored* pairs[kHalves];
-        UNROLL for (int half = 0; half < kHalves; half++) {
-          const auto& [square, ahead, wanted] = halves[half];
-          pairs[half] = square + step * kSide;
-          UNROLL for (size_t part = 0; part < (sizeof(Stored) == 4 ? 2 : 1); part++)
-            __builtin_prefetch((const void*)(ahead + (step + part) * (wanted / kSide)), 0, 2);
-        }
-        add_pair(sums, left + chunk * Height * kSide + step, pairs);
+      const Stored* squares[kHalves];
+      UNROLL for (int half = 0; half < kHalves; half++) squares[half] = square_at(chunk, first + half);
+      UNROLL for (int even = 0; even < kSide; even += 2) {
+        constexpr int kPairLines = ceil_div(kSquareLines<Stored>, kSide / 2);
+        if (Lead && even * kSide * sizeof(Stored) % 64 == 0)
+          UNROLL for (const Stored* square : squares) prefetch(square + even * kSide, Lead, kPairLines);
+        add_pair(sums, left + chunk * Height * kSide, squares, even);
       }
     }
     UNROLL for (int row = 0; row < Height; row++) UNROLL for (int v = 0; v < kWidth; v++)
@@ -124,11 +126,12 @@ void multiply_fixed(const Left<Stored>* left, int chunks, Locate square_at, void
 }
 
 // Multiplies `left`, [chunk][height][16], by the two columns of squares that square_at(chunk, half)
-// reads. Writes `out`, which is aligned to a vector, as [half][height][16].
-template <class Stored, int Height = kTileRows, class Locate>
+// points to. Writes `out`, which is aligned to a vector, as [half][height][16]. With a `Lead`, each
+// line read asks for the one so many bytes on, which streams memory better than asking in bursts.
+template <class Stored, int Lead = 0, int Height = kTileRows, class Locate>
 ALWAYS_INLINE void multiply_tile(int height, const Left<Stored>* left, int chunks, Locate square_at, void* out) {
-  if (height == Height) return multiply_fixed<Stored, Height>(left, chunks, square_at, out);
-  if constexpr (Height > 1) multiply_tile<Stored, Height - 1>(height, left, chunks, square_at, out);
+  if (height == Height) return multiply_fixed<Stored, Lead, Height>(left, chunks, square_at, out);
+  if constexpr (Height > 1) multiply_tile<Stored, Lead, Height - 1>(height, left, chunks, square_at, out);
 }
 
 }  // namespace
