@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from tests.support import clips
+from tests.support import clips, miniatures, tokenizers
 from tests.support.outside import SMOL_VISION, downloaded
 from tests.support.pictures import drawing, encoded
 from tests.support.running import is_idle, load, wait_until
@@ -155,6 +155,12 @@ def test_files_go_only_to_a_model_that_takes_them(visit, scripted_model, miniatu
     ui.api.http.post("/admin/models/scripted/unload")
     ui.page.get_by_label("Model", exact=True).select_option("scripted")
     expect(ui.state).to_have_text("not loaded")
+
+
+def test_a_base_model_is_not_the_one_picked_at_first(visit, scripted_model, tmp_path):
+    miniatures.text_model(tmp_path, tokenizer=tokenizers.byte_level(None))
+    ui = visit(replace(scripted_model(tmp_path), name="base"), scripted_model())
+    expect(ui.page.get_by_label("Model", exact=True)).to_have_value("scripted")
 
 
 def test_an_action_is_drawn_where_it_points_even_on_a_narrow_screen(visit, scripted_model, miniature):

@@ -13,7 +13,7 @@ from dataclasses import replace
 import pytest
 
 from manymodal.cli.attachments import from_bytes
-from tests.support import clips
+from tests.support import clips, miniatures, tokenizers
 from tests.support.http import serving
 from tests.support.pictures import drawing, encoded
 from tests.support.scripting import last_job, last_prompt, say
@@ -81,6 +81,13 @@ def test_files_go_to_the_first_model_that_takes_them(manymodal, refusal, scripte
         assert "not an image, audio, video or UTF-8 text" in refusal(*chat, "What?", input=b"\0\1\2\xff" * 9)
         assert "message is empty" in refusal(*chat)
         assert "maximum context length" in refusal(*chat, "long " * 600)
+
+
+def test_a_base_model_is_not_the_default(manymodal, refusal, scripted_model, tmp_path):
+    miniatures.text_model(tmp_path, tokenizer=tokenizers.byte_level(None))
+    with serving(replace(scripted_model(tmp_path), name="base"), scripted_model()) as api:
+        assert manymodal("chat", "--url", api.url, "Hi").stdout == "Hello there\n"
+        assert "no chat template" in refusal("chat", "--url", api.url, "-m", "base", "Hi")
 
 
 @pytest.mark.parametrize(

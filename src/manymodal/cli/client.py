@@ -61,7 +61,7 @@ class Client:
 
     def _listing(self, path: str) -> list[Json]:
         with self._call("GET", path) as response:
-            try:
+            try:  # reading each id here is what finds out that it is missing
                 return [entry | {"id": entry["id"]} for entry in json.loads(response.read())["data"]]
             except (ValueError, LookupError, TypeError):
                 raise CommandError(f"What answers at {self._root} is not a manymodal daemon. Check --url.") from None

@@ -8,7 +8,7 @@ import threading
 from importlib.util import find_spec
 from pathlib import Path
 
-from manymodal.cli.daemon import bind, url_of
+from manymodal.cli.address import bind, url_of
 from manymodal.cluster.local_ray import keep_ray_local, quiet_home
 from manymodal.core.errors import LoadError
 from manymodal.runtime.settings import Settings
@@ -55,11 +55,10 @@ def _connect(address: str | None, cleanup: contextlib.ExitStack) -> None:
 def _serve(settings: Settings, port: int, cleanup: contextlib.ExitStack) -> None:
     from ray import serve
 
-    from manymodal.cluster.application import application
+    from manymodal.cluster.application import QUIET, application
 
     built = application(settings)
-    quiet = {"enable_access_log": False, "log_level": "WARNING"}
-    serve.start(http_options={"host": settings.host, "port": port, "location": "HeadOnly"}, logging_config=quiet)
+    serve.start(http_options={"host": settings.host, "port": port, "location": "HeadOnly"}, logging_config=QUIET)
     cleanup.callback(serve.delete, _APPLICATION)
     try:
         serve.run(built, name=_APPLICATION)

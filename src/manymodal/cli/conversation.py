@@ -18,9 +18,14 @@ def _lacks(model: Json, kinds: Iterable[str]) -> list[str]:
     return [kind for kind in sorted(kinds) if kind not in (model.get("input_modalities") or [kind])]
 
 
+def _as_default(model: Json) -> tuple[bool, bool]:
+    """A base model comes last. It is not ruled out, since some take a message that has an image in it."""
+    return model.get("chats_about_text") is False, not model.get("task")
+
+
 def choose_model(models: list[Json], name: str | None, kinds: set[str]) -> str:
     """The named model if it can chat about these kinds of input. Without a name, the first that can."""
-    able = [m["id"] for m in sorted(models, key=lambda m: not m.get("task")) if _chats(m) and not _lacks(m, kinds)]
+    able = [m["id"] for m in sorted(models, key=_as_default) if _chats(m) and not _lacks(m, kinds)]
     if name is None:
         if not able:
             raise CommandError(f"No model here can chat about {' and '.join(sorted(kinds)) or 'text'} input.")

@@ -18,7 +18,7 @@ from manymodal.server.app import create_app
 from manymodal.server.logs import log_beside_others
 
 _IDLE_SECONDS = 600
-_QUIET = {"enable_access_log": False, "log_level": "WARNING"}
+QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 
 
 @serve.ingress()
@@ -72,7 +72,7 @@ def _deployment(index: int, entry: ModelEntry, settings: Settings, everyone: lis
         health_check_period_s=2,
         graceful_shutdown_timeout_s=settings.drain_timeout,
         max_constructor_retry_count=3,
-        logging_config=_QUIET,
+        logging_config=QUIET,
         **scaling,
     ).bind(entry, settings.model_copy(update=own | {"api_key": None, "admin_key": None}))
 
@@ -89,7 +89,7 @@ def application(settings: Settings) -> serve.Application:
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=1024 + sum(entry.max_num_queued_reqs for entry in entries),  # so our own 429 comes first
         graceful_shutdown_timeout_s=settings.drain_timeout,
-        logging_config=_QUIET,
+        logging_config=QUIET,
     ).bind(settings, handles)
 
 

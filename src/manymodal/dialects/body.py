@@ -1,5 +1,6 @@
 """Reading a JSON body, with errors that name the field and never repeat its value."""
 
+import json
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, ValidationError, model_validator
@@ -27,6 +28,12 @@ def _not_too_long(items: Any) -> Any:
 
 
 Items = Annotated[list[T], FailFast(), BeforeValidator(_not_too_long)]
+# A call's arguments are JSON in a string, but some clients replay them as an object.
+Arguments = Annotated[str, BeforeValidator(lambda x: json.dumps(x) if isinstance(x, dict) else x)]
+
+
+def is_token_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)
 
 
 class Fields(BaseModel):

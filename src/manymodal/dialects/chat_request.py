@@ -1,13 +1,12 @@
 """The body of POST /v1/chat/completions."""
 
-import json
 from typing import Annotated, Any, Literal, cast
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from manymodal.core.errors import InvalidRequest, Unsupported
 from manymodal.core.request import Chat, Message, Request, Role, ToolCall, ToolChoice
-from manymodal.dialects.body import Fields, Items
+from manymodal.dialects.body import Arguments, Fields, Items
 from manymodal.dialects.content import ContentPart, PixelBounds, as_parts, check_media_count
 from manymodal.dialects.generation import MAX_ALTERNATIVES, GenerationBody
 from manymodal.dialects.reasoning import Effort, ReasoningOptions, reasoning_controls
@@ -18,7 +17,7 @@ _ROLES: dict[str, Role] = {"developer": "system", "function": "tool"}
 
 class CalledFunction(Fields):
     name: str
-    arguments: Annotated[str, BeforeValidator(lambda x: json.dumps(x) if isinstance(x, dict) else x)] = "{}"
+    arguments: Arguments = "{}"
 
 
 class MessageToolCall(Fields):

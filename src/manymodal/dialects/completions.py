@@ -9,6 +9,7 @@ from manymodal.core import limits
 from manymodal.core.errors import InvalidRequest
 from manymodal.core.events import Event, Finish, Text, TokenLogprob
 from manymodal.core.request import RawPrompt, Request
+from manymodal.dialects.body import is_token_ids
 from manymodal.dialects.choices import ChoicesReply, finish_of
 from manymodal.dialects.generation import MAX_ALTERNATIVES, GenerationBody
 from manymodal.dialects.reply import Json, token_label
@@ -16,14 +17,10 @@ from manymodal.dialects.reply import Json, token_label
 _DEFAULT_MAX_TOKENS = 16
 
 
-def _is_token_ids(value: Any) -> bool:
-    return isinstance(value, list) and all(type(item) is int for item in value)
-
-
 def _as_prompts(value: Any) -> list[str | list[int]]:
-    if isinstance(value, str) or (value and _is_token_ids(value)):
+    if isinstance(value, str) or (value and is_token_ids(value)):
         return [value]
-    if value and isinstance(value, list) and all(isinstance(item, str) or _is_token_ids(item) for item in value):
+    if value and isinstance(value, list) and all(isinstance(item, str) or is_token_ids(item) for item in value):
         return value
     raise ValueError("Input should be a string, a list of token ids, or a non-empty list of either")
 

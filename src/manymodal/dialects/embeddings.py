@@ -8,16 +8,12 @@ from pydantic import Field, StrictInt
 from manymodal.core import limits
 from manymodal.core.embedding import Embedded, EmbeddingRequest
 from manymodal.core.errors import InvalidRequest, Unsupported
-from manymodal.dialects.body import Body
+from manymodal.dialects.body import Body, is_token_ids
 from manymodal.dialects.reply import Frame, Json, ReplyTo
 
 _SHAPES = "input must be a string, a list of strings, a list of token ids, or a list of such lists."
 # vLLM's fields, at the values that change nothing.
 _ONLY_AS = {"truncate_prompt_tokens": None, "add_special_tokens": True, "normalize": None, "embed_dtype": "float32"}
-
-
-def _are_ids(items: Any) -> bool:
-    return isinstance(items, list) and all(type(item) is int for item in items)
 
 
 class EmbeddingsBody(Body):
@@ -31,12 +27,12 @@ class EmbeddingsBody(Body):
                 raise Unsupported(f"'{name}' is not supported: inputs are embedded whole, by the model's recipe.", name)
         if self.input in ("", []):
             raise InvalidRequest("input is empty.", "input")
-        inputs = [self.input] if isinstance(self.input, str) or _are_ids(self.input) else self.input
+        inputs = [self.input] if isinstance(self.input, str) or is_token_ids(self.input) else self.input
         if not isinstance(inputs, list):
             raise InvalidRequest(_SHAPES, "input")
         if len(inputs) > limits.EMBEDDING_INPUTS:
             raise InvalidRequest(f"There are {len(inputs)} inputs; the limit is {limits.EMBEDDING_INPUTS}.", "input")
-        if not (all(isinstance(item, str) for item in inputs) or all(map(_are_ids, inputs))):
+        if not (all(isinstance(item, str) for item in inputs) or all(map(is_token_ids, inputs))):
             raise InvalidRequest(_SHAPES, "input")
         if not all(inputs):
             raise InvalidRequest(f"input[{list(map(len, inputs)).index(0)}] is empty.", "input")

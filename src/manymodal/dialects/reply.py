@@ -30,11 +30,12 @@ def token_label(piece: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-def logprob_entry(token: TokenLogprob) -> Json:
-    def entry(piece: bytes, logprob: float | None) -> Json:
-        return {"token": token_label(piece), "logprob": logprob, "bytes": list(piece)}
+def scored_token(piece: bytes, logprob: float | None) -> Json:
+    return {"token": token_label(piece), "logprob": logprob, "bytes": list(piece)}
 
-    return entry(token.piece, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top]}
+
+def logprob_entry(token: TokenLogprob) -> Json:
+    return scored_token(token.piece, token.logprob) | {"top_logprobs": [scored_token(*other) for other in token.top]}
 
 
 class ReplyTo(ABC, Generic[E]):

@@ -4,8 +4,8 @@ import html
 import math
 from collections.abc import Iterable, Sequence
 
-from manymodal.core.speech import Heard, Segment
-from manymodal.dialects.reply import Frame, Json, ReplyTo, token_label
+from manymodal.core.speech import Heard, Segment, SpeechJob
+from manymodal.dialects.reply import Frame, Json, ReplyTo, scored_token
 from manymodal.dialects.speech_request import SpeechBody
 
 _SEEKS_A_SECOND = 100
@@ -48,9 +48,9 @@ def _segment(index: int, segment: Segment) -> Json:
 
 
 class SpeechReply(ReplyTo[Heard]):
-    def __init__(self, body: SpeechBody, *, translation: bool) -> None:
+    def __init__(self, body: SpeechBody, job: SpeechJob) -> None:
         self._body = body
-        self._task = "translate" if translation else "transcribe"
+        self._task = "translate" if job == "translation" else "transcribe"
         self._segments: list[Segment] = []
         self._latest: Heard | None = None
 
@@ -100,6 +100,4 @@ class SpeechReply(ReplyTo[Heard]):
         if not self._body.include:
             return {}
         tokens = (token for segment in segments for token in segment.logprobs)
-        return {
-            "logprobs": [{"token": token_label(t.piece), "logprob": t.logprob, "bytes": list(t.piece)} for t in tokens]
-        }
+        return {"logprobs": [scored_token(token.piece, token.logprob) for token in tokens]}

@@ -5,12 +5,12 @@ import json
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ from manymodal.core.errors import InvalidRequest
 from manymodal.core.events import Event, Text
 from manymodal.core.jobs import WrongModel
 from manymodal.core.request import Request
+from manymodal.core.speech import SpeechJob
 from manymodal.dialects.chat_request import ChatBody
 from manymodal.dialects.completions import CompletionBody
 from manymodal.dialects.embeddings import EmbeddingsBody
@@ -26,13 +27,14 @@ from manymodal.dialects.reply import Json
 from manymodal.dialects.speech_reply import SpeechReply
 from manymodal.dialects.speech_request import SpeechBody
 from manymodal.families.specialist import SpecialistRequest
-from manymodal.library.options import TransformersOptions, plain, read_options
+from manymodal.library.options import TransformersOptions, check_names, plain, read_options
 from manymodal.library.results import Result, Stream, add_event
 from manymodal.runtime import hardware
 from manymodal.runtime.configure import settings_from_values
 from manymodal.runtime.served import AnyModel, Choice, ServedModel, description_of, prepare, prepare_for_specialist
 from manymodal.runtime.source import load_model
 
+T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
 
 
@@ -42,6 +44,15 @@ def _loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="manymodal library", daemon=True).start()
     return loop
+
+
+def _wait_for(work: Coroutine[Any, Any, T]) -> T:
+    """Ctrl-C stops the work."""
+    running = asyncio.run_coroutine_threadsafe(work, _loop())
+    try:
+        return running.result()
+    finally:
+        running.cancel()
 
 
 def load(model: str | os.PathLike[str], **settings: Any) -> "Model":
@@ -92,12 +103,12 @@ class Model:
 
     def transcribe(self, audio: str | os.PathLike[str] | bytes, *, translate: bool = False, **options: Any) -> Json:
         """A file's transcript as verbose_json. `options` are language, prompt, temperature, timestamp_granularities."""
-        for key in options.keys() - {"language", "prompt", "temperature", "timestamp_granularities"}:
-            raise TypeError(f"'{key}' is not an option.")
+        check_names(options, ("language", "prompt", "temperature", "timestamp_granularities"))
         file = audio if isinstance(audio, bytes) else Path(audio).read_bytes()
         body = SpeechBody.checked(options | {"file": file, "response_format": "verbose_json"})
-        reply = SpeechReply(body, translation=translate)
-        for heard in self._consult(body.translate("translation" if translate else "transcription")):
+        job: SpeechJob = "translation" if translate else "transcription"
+        reply = SpeechReply(body, job)
+        for heard in self._consult(body.translate(job)):
             reply.collect(0, heard)
         return reply.whole()
 
@@ -133,8 +144,8 @@ class Model:
         return result
 
     def _prepare(self, request: Request, extra: TransformersOptions) -> list[Choice]:
-        prepared = asyncio.run_coroutine_threadsafe(prepare(self._chat_model.family, [request]), _loop())
-        return [extra.apply(choice, self._chat_model) for choice in prepared.result()]
+        prepared = _wait_for(prepare(self._chat_model.family, [request]))
+        return [extra.apply(choice, self._chat_model) for choice in prepared]
 
     @property
     def _chat_model(self) -> ServedModel:
@@ -143,7 +154,6 @@ class Model:
         return self._served
 
     def _consult(self, request: SpecialistRequest) -> list[Any]:
-        """Ctrl-C stops the work."""
         model, jobs = self._served, description_of(self._served.family).jobs
         if isinstance(model, ServedModel) or request.job not in jobs:
             raise WrongModel(model.name, jobs, request.job)
@@ -153,11 +163,7 @@ class Model:
             async with aclosing(model.family.build_streaming_iter(model.engine, inputs)) as events:
                 return [event async for event in events]
 
-        running = asyncio.run_coroutine_threadsafe(collect(), _loop())
-        try:
-            return running.result()
-        finally:
-            running.cancel()
+        return _wait_for(collect())
 
     def _events(self, choices: Sequence[Choice]) -> Iterator[tuple[int, Event]]:
         """Leaving early, by Ctrl-C too, stops the work."""

@@ -4,7 +4,7 @@ import base64
 import difflib
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +20,16 @@ B = TypeVar("B", bound=GenerationBody)
 
 _RENAMED = {"max_new_tokens": "max_tokens", "num_return_sequences": "n", "stop_strings": "stop"}
 _ONLY_FOR_HTTP = {"model", "stream", "stream_options", "prompt", "messages"}
+_WITH_BEAMS = {
+    "max_tokens",
+    "max_completion_tokens",
+    "repetition_penalty",
+    "stop",
+    "stop_token_ids",
+    "add_special_tokens",
+    "chat_template_kwargs",
+    "ignore_eos",
+}
 
 
 def _as_json(value: Any) -> Any:
@@ -64,28 +74,23 @@ class TransformersOptions:
         return prompt, sampling
 
 
+def check_names(options: Mapping[str, Any], known: Collection[str]) -> None:
+    for key in options.keys() - known:
+        similar = difflib.get_close_matches(key, known, n=1)
+        raise TypeError(f"'{key}' is not an option." + (f" Did you mean '{similar[0]}'?" if similar else ""))
+
+
 def read_options(kind: type[B], given: Mapping[str, Any], **fields: Any) -> tuple[B, TransformersOptions]:
     options = {_RENAMED.get(key, key): value for key, value in given.items() if value is not None}
     extra = TransformersOptions(**{k: options.pop(k) for k in TransformersOptions.__annotations__ if k in options})
     known = [*kind.model_fields.keys() - _ONLY_FOR_HTTP, *_RENAMED, *TransformersOptions.__annotations__]
-    for key in options.keys() - known:
-        similar = difflib.get_close_matches(key, known, n=1)
-        raise TypeError(f"'{key}' is not an option." + (f" Did you mean '{similar[0]}'?" if similar else ""))
+    check_names(options, known)
     if "max_tokens" in options:  # as in transformers, the count of new tokens wins
         extra = replace(extra, max_length=None)
     if not isinstance(extra.num_beams, int) or extra.num_beams < 1:
         raise InvalidRequest("num_beams must be a whole number, at least 1.", "num_beams")
     if extra.num_beams > 1:
-        for key in options.keys() - {
-            "max_tokens",
-            "max_completion_tokens",
-            "repetition_penalty",
-            "stop",
-            "stop_token_ids",
-            "add_special_tokens",
-            "chat_template_kwargs",
-            "ignore_eos",
-        }:
+        for key in options.keys() - _WITH_BEAMS:
             raise InvalidRequest(f"Beam search cannot be combined with {key}.", key)
         if extra.do_sample:
             raise InvalidRequest("Beam search cannot be combined with do_sample.", "do_sample")

@@ -75,8 +75,11 @@ class Slot:
         finally:
             self.requests_in_flight -= 1
 
+    def known_family(self) -> AnyFamily | None:
+        return self._family.value if self._family else None
+
     def known_description(self) -> Description | None:
-        if self._family and (family := self._family.value):
+        if family := self.known_family():
             return description_of(family)
         return self._description.value if self._description else None
 

@@ -13,12 +13,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from manymodal.dialects.responses.store import ResponseStore
+from manymodal.dialects.tools import IGNORED_TOOLS_HEADER
 from manymodal.runtime.catalog import Catalog
-from manymodal.server import operator_routes, routes
+from manymodal.server.api import models, operator, specialists, text, tokenizer
 from manymodal.server.auth import RequireKeys
 from manymodal.server.bodies import LimitBodies
 from manymodal.server.errors import install_error_handlers
-from manymodal.server.generation import SEND_SECONDS
+from manymodal.server.generation import DROPPED_TURNS_HEADER, SEND_SECONDS
 from manymodal.server.metrics import Metrics
 from manymodal.server.playground import routes as playground
 from manymodal.server.records import KeepRecords
@@ -26,7 +27,7 @@ from manymodal.server.records import KeepRecords
 # Longer than clients keep an idle connection, so that we never close one just as it is reused.
 _KEEP_ALIVE_SECONDS = 75
 _SECONDS_TO_SEND_ERRORS = 3
-_EXPOSED_HEADERS = ["x-request-id", "retry-after", "x-manymodal-dropped-turns", "x-manymodal-ignored-tools"]
+_EXPOSED_HEADERS = ["x-request-id", "retry-after", DROPPED_TURNS_HEADER, IGNORED_TOOLS_HEADER]
 
 
 class _Server(uvicorn.Server):
@@ -64,15 +65,14 @@ def create_app(catalog: Catalog) -> ASGIApp:
     api.state.catalog = catalog
     api.state.metrics = Metrics(catalog)
     api.state.responses = ResponseStore(settings.response_store_bytes)
-    api.include_router(routes.router)
-    api.include_router(operator_routes.router)
-    api.include_router(playground.router)
+    for routes in (text, specialists, models, tokenizer, operator, playground):
+        api.include_router(routes.router)
     install_error_handlers(api)
 
     app: ASGIApp = RequireKeys(LimitBodies(api), settings)
     if origins := [origin.rstrip("/") for origin in settings.allowed_origins]:
         app = CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=_EXPOSED_HEADERS)
-    return KeepRecords(app, api.state.metrics, with_bodies=settings.enable_log_requests)
+    return KeepRecords(app, api.state.metrics.observe, with_bodies=settings.enable_log_requests)
 
 
 def create_server(catalog: Catalog) -> uvicorn.Server:

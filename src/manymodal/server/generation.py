@@ -21,6 +21,7 @@ from manymodal.server.errors import error_response, noted_error
 from manymodal.server.outbox import Outbox, encode, written
 from manymodal.server.records import record_of
 
+DROPPED_TURNS_HEADER = "x-manymodal-dropped-turns"
 PING_SECONDS = 10
 SEND_SECONDS = 60
 # A load that fails within this time gets a status of its own. After it the stream opens, so that pings can flow.
@@ -94,7 +95,7 @@ class GenerationResponse(Response):
             async for step in await scopes.enter_async_context(aclosing(self._catalog.run(self._slot, self._requests))):
                 match step:
                     case Accepted(dropped):
-                        self._reply_headers |= {"x-manymodal-dropped-turns": str(dropped)} if dropped else {}
+                        self._reply_headers |= {DROPPED_TURNS_HEADER: str(dropped)} if dropped else {}
                         opener = asyncio.get_running_loop().call_later(_QUIET_LOAD_SECONDS, self._open_stream)
                         scopes.callback(opener.cancel)
                     case Started():

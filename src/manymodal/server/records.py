@@ -5,17 +5,15 @@ import logging
 import re
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manymodal.core.events import Event, Usage
 from manymodal.families.specialist import SpecialistEvent
-
-if TYPE_CHECKING:
-    from manymodal.server.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +59,10 @@ def _as_text(fields: dict[str, Any]) -> str:
 
 
 class KeepRecords:
-    def __init__(self, app: ASGIApp, metrics: "Metrics", *, with_bodies: bool) -> None:
+    def __init__(self, app: ASGIApp, observe: Callable[[Record, str], None], *, with_bodies: bool) -> None:
+        """`observe` is given each finished record, and its route."""
         self._app = app
-        self._metrics = metrics
+        self._observe = observe
         self._with_bodies = with_bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -83,7 +82,7 @@ class KeepRecords:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            self._metrics.observe(record, getattr(scope.get("route"), "path", ""))
+            self._observe(record, getattr(scope.get("route"), "path", ""))
             self._log(scope, record)
 
     def _log(self, scope: Scope, record: Record) -> None:

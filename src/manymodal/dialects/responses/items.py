@@ -9,7 +9,7 @@ from pydantic import BeforeValidator
 
 from manymodal.core.errors import InvalidRequest, Unsupported
 from manymodal.core.request import Message, Part, Role, ToolCall
-from manymodal.dialects.body import Fields
+from manymodal.dialects.body import Arguments, Fields
 from manymodal.dialects.content import ContentPart, PixelBounds, as_parts
 from manymodal.dialects.responses.tools import Toolbox
 
@@ -25,7 +25,7 @@ class Item(Fields):
     call_id: str = ""
     name: str | None = None
     namespace: str | None = None
-    arguments: Annotated[str, BeforeValidator(lambda x: json.dumps(x) if isinstance(x, dict) else x)] = "{}"
+    arguments: Arguments = "{}"
     input: str = ""
     output: Parts = []
 

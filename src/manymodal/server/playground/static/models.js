@@ -21,6 +21,9 @@ export const pickedModel = () => models.find((model) => model.id === picker.valu
 /** A model whose config could not be read is given the benefit of the doubt. */
 const takes = (model, kind) => model.input_modalities?.includes(kind) ?? true;
 
+/** A base model's task is chat too, though it can only continue a text. */
+const chats = (model) => model.task === "chat" && model.chats_about_text !== false;
+
 function pick(id) {
   picker.value = id;
   picker.dispatchEvent(new Event("change"));
@@ -50,7 +53,7 @@ function showModels() {
   if (options.map((option) => option.text).join() !== [...picker.options].map((option) => option.text).join()) {
     const wanted = picker.value || recall("model");
     fill(picker, options);
-    const first = models.find(({ id }) => id === wanted) ?? models.find(({ task }) => task === "chat") ?? models[0];
+    const first = models.find(({ id }) => id === wanted) ?? models.find(chats) ?? models[0];
     picker.value = first.id;
     notify.onPick();
   }

@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from manymodal.core.errors import Conflict, EngineUnavailable
 from manymodal.dialects.reply import Json
 from manymodal.runtime.slot import Slot
-from manymodal.server.routes import catalog_of, find_slot
+from manymodal.server.api.shared import catalog_of, find_slot
 
 router = APIRouter()
 

@@ -1,0 +1,42 @@
+"""What is served here. Nothing is loaded to find out."""
+
+from collections.abc import Sequence
+
+from fastapi import APIRouter, Request
+
+from manymodal.dialects.reply import Json
+from manymodal.runtime.slot import Slot
+from manymodal.server.api.shared import catalog_of, find_slot
+
+router = APIRouter()
+
+
+async def _cards(request: Request, slots: Sequence[Slot]) -> list[Json]:
+    await catalog_of(request).describe(slots)
+    return [
+        {
+            "id": slot.name,
+            "object": "model",
+            "created": slot.created,
+            "owned_by": "manymodal",
+            "max_model_len": known.context_length if (known := slot.known_description()) else None,
+            "input_modalities": list(known.input_kinds) if known else None,
+            "task": known.jobs[0] if known else None,
+            "chats_about_text": family.chats_about_text if (family := slot.known_family()) else None,
+            "aliases": slot.entry.aliases,
+            "state": slot.state,
+        }
+        for slot in slots
+    ]
+
+
+@router.get("/v1/models")
+async def list_models(request: Request) -> Json:
+    return {"object": "list", "data": await _cards(request, list(catalog_of(request)))}
+
+
+@router.get("/v1/models/{name:path}")
+async def retrieve_model(request: Request, name: str) -> Json:
+    if not name:
+        return await list_models(request)
+    return (await _cards(request, [find_slot(request, name)]))[0] | {"id": name}
