@@ -1,5 +1,6 @@
 """The audio routes, over a miniature Whisper and over an engine that writes what it is told to."""
 
+import asyncio
 import json
 import socket
 import threading
@@ -11,19 +12,20 @@ import torch
 import transformers
 
 import manymodal
-from manymodal.core.speech import WindowOutput
+from manymodal.core.sampling import Sampling
+from manymodal.core.speech import Window, WindowOutput, WindowPrompt
 from manymodal.engines.worker import WorkerEngine, deliver
 from manymodal.kernels.choose import choose_kernels
 from manymodal.media import audio
 from manymodal.media.pauses import cut_at_pauses
 from manymodal.nn.weights import Weights
-from manymodal.nn.whisper import Reading
+from manymodal.nn.whisper import Feed
 from manymodal.runtime.served import ServedSpecialist
 from manymodal.runtime.settings import ModelEntry, Settings
 from manymodal.runtime.source import ModelSource
 from tests.support.clips import tone, wav
 from tests.support.http import error_of, serving, validate
-from tests.support.running import wait_until
+from tests.support.running import load, wait_until
 
 ROUTE, RATE = "/v1/audio/transcriptions", 16_000
 
@@ -122,9 +124,19 @@ def test_the_logits_are_those_of_transformers(miniature_whisper, kernels):
     features = transformers.WhisperFeatureExtractor()(clips, sampling_rate=RATE, return_tensors="pt").input_features
     expected = stock(features, decoder_input_ids=torch.tensor(ids)).logits
     first, second = (ours.decoder.remember(ours.encoder(ours.spectrogram(torch.from_numpy(x)))) for x in clips)
-    opened = ours.decoder([Reading(ids[0][:3], 0, 1, first, None)], [0, 1, 2]).clone()
-    joined = ours.decoder([Reading(ids[0][3:], 3, 1, first, None), Reading(ids[1], 0, 0, second, None)], range(5))
+    opened = ours.decoder([Feed(ids[0][:3], 0, 1, first, None)], [0, 1, 2]).clone()
+    joined = ours.decoder([Feed(ids[0][3:], 3, 1, first, None), Feed(ids[1], 0, 0, second, None)], range(5))
     torch.testing.assert_close(torch.cat([opened, joined]), expected.flatten(0, 1), atol=1e-4, rtol=0)
+
+
+def test_a_temperature_too_small_for_a_float_is_greedy(miniature_whisper):
+    engine = load(miniature_whisper[1].checkpoint.folder, kernels="plain").engine
+
+    async def written(temperature):
+        prompt = WindowPrompt([miniature_whisper[1].control.start], window=Window(beeps(1)), start_index=0)
+        return [output.token_ids async for output in engine.generate(prompt, Sampling(4, temperature))]
+
+    assert asyncio.run(written(1e-60)) == asyncio.run(written(0))
 
 
 def test_the_five_formats(api, scribe):
@@ -176,6 +188,14 @@ def test_a_window_that_goes_wrong_is_tried_again(api, scribe, seconds, script, e
     segments = send(api, wav(beeps(seconds)), response_format="verbose_json").json()["segments"]
     assert [(segment["text"].strip(), segment["temperature"]) for segment in segments] == expected
     assert seconds - 2.1 < segments[-1]["end"] <= seconds
+
+
+@pytest.mark.parametrize("first", ["<|0.00|> Near.<|2.00|><|2.00|>", "<|0.00|> Near.<|2.00|><|2.00|> Fa..."])
+def test_a_quiet_speaker_is_heard_when_the_model_says_that_more_follows(api, scribe, first):
+    call = wav(np.concatenate([beeps(2), beeps(2) / 20]))
+    for second, expected in (("<|0.00|> Far.<|2.00|>", "Near. Far."), ("<|0.00|> mumble<|2.00|>", "Near.")):
+        scribe.start(first, second)
+        assert send(api, call, temperature="0.1").json()["text"] == expected
 
 
 def test_a_model_that_never_stops_is_an_error(api, scribe):

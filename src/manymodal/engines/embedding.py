@@ -12,7 +12,8 @@ from torch import Tensor
 
 from manymodal.core.embedding import EmbeddingOutput, EmbeddingPrompt
 from manymodal.core.errors import GenerationFailed
-from manymodal.engines.worker import Delivery, Job, WorkerEngine, deliver
+from manymodal.engines.sampler import NOT_FINITE
+from manymodal.engines.worker import Delivery, Job, WorkerEngine, deliver, failure
 from manymodal.nn.pooling import Pooler
 
 # Gives [tokens, width] for each input.
@@ -39,6 +40,12 @@ class _Task:
         inputs = enumerate(prompt.token_ids[start:end] for start, end in bounds)
         self.left = sorted(inputs, key=lambda item: len(item[1]))  # so that a batch's lengths are alike
         self.vectors = torch.empty(len(self.left), prompt.dimensions or width)
+
+
+class _Input(NamedTuple):
+    task: _Task
+    row: int  # in the task's vectors
+    token_ids: Sequence[int]
 
 
 class EmbeddingEngine(WorkerEngine):
@@ -71,21 +78,33 @@ class EmbeddingEngine(WorkerEngine):
     def _advance(self) -> bool:
         self._tasks = deque(task for task in self._tasks if not task.job.abandoned)
         if batch := self._plan():
-            tasks, rows, inputs = zip(*batch, strict=True)
-            vectors = self._model.pool(self._model.encode(inputs), [task.prompt.unpooled for task in tasks]).cpu()
-            for task, row, vector in zip(tasks, rows, vectors, strict=True):
-                task.vectors[row] = vector[: task.vectors.shape[1]]
-            deliver([self._finish(task) for task in dict.fromkeys(tasks) if not task.left])
+            deliver(self._run(batch))
         return bool(self._tasks)
 
-    def _plan(self) -> list[tuple[_Task, int, Sequence[int]]]:
-        batch: list[tuple[_Task, int, Sequence[int]]] = []
+    def _run(self, batch: list[_Input]) -> list[Delivery]:
+        tasks = list(dict.fromkeys(one.task for one in batch))
+        try:
+            states = self._model.encode([one.token_ids for one in batch])
+            vectors = self._model.pool(states, [one.task.prompt.unpooled for one in batch]).cpu()
+        except Exception as error:
+            if len(tasks) == 1:
+                self._tasks = deque(task for task in self._tasks if task is not tasks[0])
+                return [(tasks[0].job, failure(error))]
+        else:
+            for (task, row, _), vector in zip(batch, vectors, strict=True):
+                task.vectors[row] = vector[: task.vectors.shape[1]]
+            return [self._finish(task) for task in tasks if not task.left]
+        # Each request runs by itself, so that only the one at fault fails.
+        return [delivery for task in tasks for delivery in self._run([one for one in batch if one.task is task])]
+
+    def _plan(self) -> list[_Input]:
+        batch: list[_Input] = []
         room = self._limits.tokens
         while self._tasks and len(batch) < self._limits.inputs:
             task = self._tasks[0]
             if (room := room - len(task.left[-1][1])) < 0 and batch:
                 break
-            batch.append((self._tasks.popleft(), *task.left.pop()))
+            batch.append(_Input(self._tasks.popleft(), *task.left.pop()))
             if task.left:
                 self._tasks.append(task)
         return batch
@@ -94,5 +113,5 @@ class EmbeddingEngine(WorkerEngine):
         is_renormalised = self._model.normalises and task.prompt.dimensions
         vectors = (F.normalize(task.vectors) if is_renormalised else task.vectors).numpy()
         if not np.isfinite(vectors).all():
-            return task.job, GenerationFailed("The model gave values that are not numbers. Try --dtype float32.")
+            return task.job, GenerationFailed(NOT_FINITE)
         return task.job, EmbeddingOutput(None, finish_reason="stop", vectors=vectors)

@@ -14,7 +14,7 @@ from manymodal.kernels.interface import NO_TOKEN, Draw, Kernels
 # JSON has no infinity, and this is the floor that OpenAI reports.
 LOWEST_LOGPROB = -9999.0
 _COLDEST = 1e-6
-_NOT_FINITE = "The model's output for this request holds NaN or infinity. Try serving it with --dtype float32."
+NOT_FINITE = "The model's output for this request holds NaN or infinity. Try serving it with --dtype float32."
 
 
 def _sent(values: Tensor, beside: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def score_tokens(logits: Tensor, token_ids: Sequence[int], alternatives: int) ->
     logprobs = logits.float().log_softmax(-1).clamp_(min=LOWEST_LOGPROB)
     own = logprobs[range(len(token_ids)), token_ids]
     if own.isnan().any():
-        raise GenerationFailed(_NOT_FINITE)
+        raise GenerationFailed(NOT_FINITE)
     top = logprobs.topk(min(alternatives, logprobs.shape[1]))
     return [
         Score(logprob, list(zip(ids, values, strict=True)))
@@ -92,7 +92,7 @@ def sample_next(kernels: Kernels, logits: Tensor, samplers: Sequence[Sampler]) -
         sampler.adjust(row)
     tokens = kernels.sample(logits, [sampler.draw() for sampler in samplers])
     if NO_TOKEN in tokens:
-        raise GenerationFailed(_NOT_FINITE)
+        raise GenerationFailed(NOT_FINITE)
     scores = {}
     if raw is not None:
         scored = zip(wanted, score_tokens(raw, [tokens[row] for row in wanted], max(wanted.values())), strict=True)

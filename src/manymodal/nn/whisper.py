@@ -51,7 +51,7 @@ class _DecoderLayer(NamedTuple):
     remember: Projection
 
 
-class Reading(NamedTuple):
+class Feed(NamedTuple):
     """A sequence's next tokens, and the audio that it is written from."""
 
     token_ids: Sequence[int]
@@ -111,28 +111,28 @@ class WhisperDecoder:
             memory.append((keys, values))
         return memory
 
-    def __call__(self, readings: Sequence[Reading], wanted_rows: Sequence[int]) -> Tensor:
-        """The logits at `wanted_rows` of the readings' tokens, taken end to end. The next call may overwrite them."""
+    def __call__(self, feeds: Sequence[Feed], wanted_rows: Sequence[int]) -> Tensor:
+        """The logits at `wanted_rows` of the feeds' tokens, taken end to end. The next call may overwrite them."""
         device, per_seat = self._kernels.device, self._blocks_per_seat
-        ids = torch.tensor([token_id for r in readings for token_id in r.token_ids], device=device)
-        places = torch.tensor([r.past + offset for r in readings for offset in range(len(r.token_ids))], device=device)
+        ids = torch.tensor([token_id for f in feeds for token_id in f.token_ids], device=device)
+        places = torch.tensor([f.past + offset for f in feeds for offset in range(len(f.token_ids))], device=device)
         segments = [
-            Segment(r.past, len(r.token_ids), list(range(r.seat * per_seat, (r.seat + 1) * per_seat))) for r in readings
+            Segment(f.past, len(f.token_ids), list(range(f.seat * per_seat, (f.seat + 1) * per_seat))) for f in feeds
         ]
         hidden = self._embedding.lookup(ids) * self._scale + self._positions[places]
         for index, layer in enumerate(self._layers):
             hidden = layer.attend_to_text.run({HIDDEN: hidden}, segments)
             queries = layer.ask_audio.run({HIDDEN: hidden}).split([segment.rows for segment in segments])
-            heard = [self._listen(query, reading, index) for query, reading in zip(queries, readings, strict=True)]
+            heard = [self._listen(query, feed, index) for query, feed in zip(queries, feeds, strict=True)]
             hidden = layer.finish.run({HIDDEN: hidden, "heard": torch.cat(heard)})
         return self._head.run({HIDDEN: hidden[list(wanted_rows)]})
 
-    def _listen(self, queries: Tensor, reading: Reading, layer: int) -> Tensor:
-        keys, values = reading.memory[layer]
+    def _listen(self, queries: Tensor, feed: Feed, layer: int) -> Tensor:
+        keys, values = feed.memory[layer]
         queries = queries.unflatten(1, (self._head_count, -1)).transpose(0, 1).to(keys.dtype)
-        if reading.attention is not None and (heads := self._aligning[layer]):
+        if feed.attention is not None and (heads := self._aligning[layer]):
             scores = torch.cat([queries[head, -1:] @ keys[head].T for head in heads])
-            reading.attention.append(scores.float() * keys.shape[-1] ** -0.5)
+            feed.attention.append(scores.float() * keys.shape[-1] ** -0.5)
         return F.scaled_dot_product_attention(queries[None], keys[None], values[None])[0].transpose(0, 1).flatten(1)
 
 

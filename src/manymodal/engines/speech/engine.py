@@ -12,16 +12,18 @@ from manymodal.core.engine import EngineLoad
 from manymodal.core.errors import GenerationFailed
 from manymodal.core.sampling import FinishReason
 from manymodal.core.speech import Window, WindowOutput, WindowPrompt
+from manymodal.engines.sampler import Sampler, sample_next
 from manymodal.engines.speech.rules import TimestampRules
 from manymodal.engines.worker import Delivery, Job, WorkerEngine, deliver, failure
-from manymodal.kernels.interface import NO_TOKEN, Draw, Kernels
-from manymodal.nn.whisper import AudioMemory, Reading, WhisperModel
+from manymodal.kernels.interface import Kernels
+from manymodal.nn.whisper import AudioMemory, Feed, WhisperModel
 
 
 @dataclass(eq=False)
 class _Writer:
     job: Job
     prompt: WindowPrompt
+    sampler: Sampler
     seat: int
     memory: AudioMemory
     attention: list[Tensor] | None
@@ -29,10 +31,10 @@ class _Writer:
     logprobs: list[float] = field(default_factory=list)
     no_speech_prob: float = 0.0
 
-    def reading(self) -> Reading:
+    def feed(self) -> Feed:
         unread = self.token_ids[-1:] or self.prompt.token_ids
         past = len(self.prompt.token_ids) + len(self.token_ids) - len(unread)
-        return Reading(unread, past, self.seat, self.memory, self.attention)
+        return Feed(unread, past, self.seat, self.memory, self.attention)
 
     def output(self, reason: FinishReason) -> WindowOutput:
         attention = None
@@ -102,7 +104,8 @@ class SpeechEngine(WorkerEngine):
         prompt = cast(WindowPrompt, job.prompt)
         seat = min(set(range(self._seats)) - {writer.seat for writer in self._writers})
         memory = self._model.decoder.remember(self._encoded(prompt.window))
-        return _Writer(job, prompt, seat, memory, [] if prompt.keep_attention else None)
+        sampler = Sampler(job.sampling, prompt.token_ids)
+        return _Writer(job, prompt, sampler, seat, memory, [] if prompt.keep_attention else None)
 
     def _encoded(self, window: Window) -> Tensor:
         if window.encoded is None:
@@ -111,11 +114,11 @@ class SpeechEngine(WorkerEngine):
 
     def _step(self) -> list[Delivery]:
         writers, newest = self._writers, self._writers[-1]
-        readings = [writer.reading() for writer in writers]
-        rows = [end - 1 for end in itertools.accumulate(len(reading.token_ids) for reading in readings)]
+        feeds = [writer.feed() for writer in writers]
+        rows = [end - 1 for end in itertools.accumulate(len(feed.token_ids) for feed in feeds)]
         if is_new := not newest.token_ids:
             rows.append(rows[-1] + 1 - len(newest.prompt.token_ids) + newest.prompt.start_index)
-        logits = self._model.decoder(readings, rows).cpu()
+        logits = self._model.decoder(feeds, rows).cpu()
         if is_new:
             newest.no_speech_prob = float(logits[-1].softmax(0)[self._rules.no_speech])
         finished = {
@@ -126,16 +129,15 @@ class SpeechEngine(WorkerEngine):
 
     def _write(self, writer: _Writer, logits: Tensor) -> Delivery | None:
         """Adds one token. Gives the job's result if that was its last."""
-        sampling, choices = writer.job.sampling, list(writer.prompt.choose_among)
-        if choices:
+        if choices := list(writer.prompt.choose_among):
             logits = logits[choices]
         else:
             self._rules.apply(logits, writer.token_ids)
-        draw = Draw(sampling.temperature, 0, 1.0, 0.0, sampling.uniform(len(writer.token_ids)))
-        (picked,) = self._kernels.sample(logits[None], [draw])
-        if picked == NO_TOKEN:
-            return writer.job, GenerationFailed("The model gave values that are not numbers. Try --dtype float32.")
+        try:
+            ((picked, _),) = sample_next(self._kernels, logits[None], [writer.sampler])
+        except GenerationFailed as error:
+            return writer.job, error
         writer.token_ids.append(choices[picked] if choices else picked)
         writer.logprobs.append(float(logits.log_softmax(0)[picked]))
-        reason = sampling.finish_reason(writer.token_ids[-1], len(writer.token_ids))
+        reason = writer.sampler.accept(writer.token_ids[-1])
         return (writer.job, writer.output(reason)) if reason else None

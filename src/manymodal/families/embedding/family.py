@@ -84,6 +84,8 @@ class EmbeddingFamily(Specialist[EmbeddingRequest, EmbeddingPrompt]):
             if self.tokenizer.surely_exceeds([given], limit):
                 raise InputTooLong(limit, f"more than {2 * limit}", where)
             given = self.tokenizer.encode(self.recipe.prompt + given, add_special_tokens=True)
+            if (highest := max(given, default=0)) >= self.vocabulary:
+                raise InvalidRequest(f"{where} holds token {highest}, for which this model has no embedding.", "input")
         elif (stray := next((i for i in given if not 0 <= i < self.vocabulary), None)) is not None:
             raise InvalidRequest(
                 f"{where}: token id {stray} is outside 0 to {self.vocabulary - 1}. Ids must come from this model's "

@@ -80,7 +80,7 @@ class Listener:
         return self._language if self._language and self._clip.request.job == "transcription" else "en"
 
     async def _hear(self, passage: Passage | None, *, doubted: bool = False) -> list[Segment]:
-        """A `doubted` passage is one that the model has passed over once already."""
+        """A `doubted` passage is what the model left of a window, if it is faint or the model saw no more to come."""
         if passage is None:
             return []  # given silence, Whisper makes something up
         window = Window(passage.samples)
@@ -103,13 +103,16 @@ class Listener:
             self._language = self._language or language
         reached = max(closed[-1].end or 0, _FEWEST_FRAMES) if closed else passage.frames
         # Whisper sometimes stops early, whether or not it says that more follows.
-        has_more = passage.loud_seconds_from(reached) >= (0.2 if attempt.says_more_follows else 0.6)
+        is_loud = passage.loud_seconds_from(reached) >= (0.2 if attempt.says_more_follows else 0.6)
+        # What it promised and did not write may be quiet too, as the far end of a call is.
+        is_owed = attempt.says_more_follows and (attempt.ran_out or closed == attempt.spans)
+        has_more = is_loud or (is_owed and passage.sounding_seconds_from(reached) >= 0.6)
         kept = closed if has_more or attempt.ran_out else attempt.spans
         spaced = self._written_language not in _UNSPACED_LANGUAGES
         segments = await asyncio.to_thread(lambda: [attempt.segment(span, passage, spaced=spaced) for span in kept])
         if has_more:
             rest = await asyncio.to_thread(passage.rest_from, reached)
-            segments += await self._hear(rest, doubted=not attempt.says_more_follows)
+            segments += await self._hear(rest, doubted=not (is_loud and attempt.says_more_follows))
         return [segment for segment in segments if segment.text.strip()]
 
     async def _language_in(self, window: Window) -> str:

@@ -45,6 +45,9 @@ class Passage:
         end = min(end or self.frames, self.frames)
         return pauses.narrowed(self.sounding, min(start, end - 1), end)
 
+    def sounding_seconds_from(self, frame: int) -> float:
+        return int((self.sounding >= frame).sum()) / pauses.FRAMES_A_SECOND
+
     def loud_seconds_from(self, frame: int) -> float:
         levels = pauses.loudness(self.samples, RATE)
         loud = levels[self.sounding[self.sounding >= frame]] > _LOUD_SHARE * np.quantile(levels, 0.95)
