@@ -4,6 +4,8 @@ import asyncio
 import gc
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from manymodal.cli.address import bind, listen
 from manymodal.runtime.settings import Settings
@@ -16,17 +18,17 @@ def run_daemon(settings: Settings) -> bool:
     start_logging(settings.log_format)
     # The port comes first, so that a busy one fails before the slow imports and downloads.
     with bind(settings.host, settings.port) as listener:
-        from manymodal.cli.announcement import announce
-        from manymodal.runtime.catalog import Catalog
-        from manymodal.runtime.hardware import fit_threads_to_quota
-        from manymodal.runtime.source import ModelSource
-        from manymodal.server.app import create_server
+        with _without_collections():
+            from manymodal.cli.announcement import announce
+            from manymodal.runtime.catalog import Catalog
+            from manymodal.runtime.hardware import fit_threads_to_quota
+            from manymodal.runtime.source import ModelSource
+            from manymodal.server.app import create_server
 
         fit_threads_to_quota()
         adopt_library_logs(settings.log_format)
         catalog = Catalog([ModelSource(entry, settings) for entry in settings.models], settings)
         server = create_server(catalog)
-        gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
         # A step gives up the GIL dozens of times, and would wait the default 5 ms for it whenever a thread parses.
         sys.setswitchinterval(0.0005)
         try:

@@ -8,7 +8,6 @@ import torch
 
 from manymodal.core.errors import LoadError
 from manymodal.kernels.bnb import quantized_product
-from manymodal.kernels.cuda import CudaKernels
 from manymodal.kernels.interface import Kernels
 from manymodal.kernels.plain import PlainKernels
 
@@ -28,7 +27,11 @@ def choose_kernels(
             raise LoadError(f"--quantization int8 cannot be used: {found}. bnb-8bit runs anywhere.")
         return found
     if wanted == "plain" or (wanted == "auto" and (device.type != "cpu" or quantization)):
-        kind = CudaKernels if wanted == "auto" and device.type == "cuda" else PlainKernels
+        kind = PlainKernels
+        if wanted == "auto" and device.type == "cuda":
+            from manymodal.kernels.cuda import CudaKernels  # late, since it brings in torch's compiler
+
+            kind = CudaKernels
         kernels = kind(device, dtype, layer_devices, partial(quantized_product, quantization) if quantization else None)
         kernels.name += f" with {quantization}" if quantization else ""
         return kernels
