@@ -41,3 +41,14 @@ def run_daemon(settings: Settings) -> bool:
             return True
         finally:
             catalog.close()
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Collecting torch's and transformers' objects would slow their import, and later stall every stream."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
