@@ -138,7 +138,7 @@ def test_the_estimate_of_a_familys_cache_and_context_is_exact(miniature, model_t
     engine = source.load(source.plan(family)).engine
     blocks = engine.load().cache_blocks
     engine.close()
-    assert source.describe() == (blocks * 16, family.input_kinds)
+    assert source.describe() == (blocks * 16, family.input_kinds, ("chat",))
 
 
 def test_a_request_is_checked_again_if_loading_shrinks_the_context(abc):
