@@ -118,6 +118,9 @@ class Qwen1Family(Family):
         text = f"{_END}\n".join(f"{_START}{role}\n{self.controls.escape(content)}" for role, content in turns)
         return Prompt(self.controls.encode(text))
 
+    def cached_values_per_token(self) -> int:
+        return 2 * self.config.num_hidden_layers * self.config.num_attention_heads * self.config.kv_channels
+
     def missing_batched_feature(self) -> str | None:
         return "Qwen-VL's vision tower" if "visual" in self.checkpoint.config else None
 

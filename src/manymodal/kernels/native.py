@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -39,6 +39,10 @@ def _cache_shape(heads: Heads, blocks: int) -> tuple[int, ...]:
 
 
 class PackedMatrix(PackedWeights, Matrix):
+    def __init__(self, instruction_set: str, *parts: Any, int8: bool) -> None:
+        super().__init__(*parts, int8=int8)
+        self.instruction_set = instruction_set
+
     @cached_property
     def spec(self) -> tuple[object, ...]:
         addresses = self.words.data_ptr(), 0 if self.bias is None else self.bias.data_ptr()
@@ -49,7 +53,7 @@ class PackedMatrix(PackedWeights, Matrix):
         assert self.groups == 1 and self.activation == "none"
         rows = torch.empty(len(ids), self.inputs, dtype=torch.float32)
         target = rows.data_ptr(), self.inputs
-        _native.look_up(instruction_sets()[0], self.dtype == torch.bfloat16, self.spec, ids.tolist(), target)
+        _native.look_up(self.instruction_set, self.dtype == torch.bfloat16, self.spec, ids.tolist(), target)
         return rows
 
 
@@ -204,7 +208,8 @@ class NativeKernels(Kernels):
         return self._with_int8(False)
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Matrix:
-        return PackedMatrix(weight.to(self.dtype), bias, activation, self._arena, int8=self._int8 and weight.ndim == 2)
+        int8 = self._int8 and weight.ndim == 2
+        return PackedMatrix(self.instruction_set, weight.to(self.dtype), bias, activation, self._arena, int8=int8)
 
     def kv_cache(self, heads: Heads, blocks: int) -> KVCache:
         keys = untouched(_cache_shape(heads, blocks), self.dtype)

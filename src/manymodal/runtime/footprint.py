@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from manymodal.core.errors import InsufficientMemory
-from manymodal.engines.batched.sequence import blocks_for
 from manymodal.families.base import Family
 from manymodal.families.specialist import AnyFamily
 from manymodal.kernels.bnb import BYTES_PER_WEIGHT
-from manymodal.kernels.interface import BLOCK_TOKENS
+from manymodal.kernels.interface import BLOCK_TOKENS, blocks_for
 from manymodal.kernels.packing import INT8_BYTES_PER_WEIGHT
 from manymodal.nn.weights import Weights
 from manymodal.runtime import hardware

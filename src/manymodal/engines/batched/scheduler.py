@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from manymodal.core.prompt import MediaSpan
 from manymodal.engines.batched.blocks import BlockPool
-from manymodal.engines.batched.sequence import Sequence, blocks_for
-from manymodal.kernels.interface import BLOCK_TOKENS
+from manymodal.engines.batched.sequence import Sequence
+from manymodal.kernels.interface import BLOCK_TOKENS, blocks_for
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,7 @@ from array import array
 from manymodal.core.engine import Score
 from manymodal.core.prompt import MediaSpan, Position, Prompt
 from manymodal.engines.batched.drafts import Drafter
-from manymodal.kernels.interface import BLOCK_TOKENS
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+from manymodal.kernels.interface import BLOCK_TOKENS, blocks_for
 
 
 class Sequence:
