@@ -1,0 +1,25 @@
+// Reads a row of weights back out of a packed matrix.
+#pragma once
+#include "linear.h"
+
+namespace manymodal {
+namespace {
+
+template <class Stored>
+void copy_row(const Linear& op, int id, float* target) {
+  const PackedPanel<Stored> panel(op, id / kPanel);
+  for (int step = 0; step < op.inputs; step++) {
+    const Stored value = panel.square(step / kSide, id / kSide % 2)[index_in_square<Stored>(step % kSide, id % kSide)];
+    if constexpr (kIsInt8<Stored>) target[step] = value * panel.scales[step / kScaledSteps * kPanel + id % kPanel];
+    else if constexpr (std::is_same_v<Stored, Bf16>) target[step] = widened(value);
+    else target[step] = value;
+  }
+}
+
+template <class Stored>
+void look_up(const Linear& op, int id, float* target) {
+  (op.int8 ? copy_row<int8_t> : copy_row<Stored>)(op, id, target);
+}
+
+}  // namespace
+}  // namespace manymodal
