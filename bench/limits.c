@@ -18,7 +18,7 @@ enum { VECTOR_BYTES = 16, CHAINS = 24 };
 #else
 enum { VECTOR_BYTES = 16, CHAINS = 12 };
 #endif
-enum { LANES = VECTOR_BYTES / 4, LINE = 64, PAGE = 4096, TRIES = 5, STEPS = 10000000 };
+enum { LANES = VECTOR_BYTES / 4, LINE = 64, PAGE = 4096, TRIES = 40, STEPS = 10000000 };
 
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef unsigned words __attribute__((vector_size(VECTOR_BYTES)));

@@ -1,6 +1,7 @@
 """This machine's name and ceilings."""
 
 import json
+import math
 import os
 import platform
 import re
@@ -38,8 +39,9 @@ MACHINE = Contender("machine", _measure)
 
 
 def ceilings(run: Run, name: str = MACHINE.name) -> Ceilings:
-    """As measured between that run's own rounds, since machines drift."""
-    return Ceilings(1e9 * run.median(name, "read_gb_s"), 1e9 * run.median(name, "gflops"))
+    """The best measured between that run's own rounds, since a busy neighbour can only lower them."""
+    best = (max(run.by_round(name, figure).values(), default=math.nan) for figure in ("read_gb_s", "gflops"))
+    return Ceilings(*(1e9 * value for value in best))
 
 
 def cores() -> list[int]:
