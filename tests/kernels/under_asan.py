@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 BUILT = "SANITIZED_KERNELS"
+TESTS = ("tests/kernels/test_native_against_plain.py", "tests/kernels/test_int16.py")
 
 
 def build_and_run():
@@ -37,7 +38,7 @@ def run_tests():
     # The sanitizer guards the ends of what malloc returns, and knows nothing of slabs cut from mapped memory.
     memory._SLAB_BYTES = 0
     memory._map = lambda size, advice: torch.zeros(size, dtype=torch.uint8)
-    return pytest.main(["--capture=sys", "tests/kernels/test_native_against_plain.py", *sys.argv[1:]])
+    return pytest.main(["--capture=sys", *TESTS, *sys.argv[1:]])
 
 
 if __name__ == "__main__":

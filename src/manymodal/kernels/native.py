@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -24,7 +23,7 @@ from manymodal.kernels.interface import (
     Segment,
 )
 from manymodal.kernels.memory import WeightArena, untouched
-from manymodal.kernels.packing import PANEL, SIDE, PackedWeights, pad, round_up
+from manymodal.kernels.packing import PANEL, SIDE, Format, PackedWeights, pack, pad, round_up
 
 DTYPES = (torch.float32, torch.bfloat16)
 
@@ -38,19 +37,16 @@ def _cache_shape(heads: Heads, blocks: int) -> tuple[int, ...]:
     return (heads.kv, blocks, round_up(heads.size, SIDE) * SIDE)
 
 
-class PackedMatrix(PackedWeights, Matrix):
-    def __init__(self, instruction_set: str, *parts: Any, int8: bool) -> None:
-        super().__init__(*parts, int8=int8)
-        self.instruction_set = instruction_set
-
-    @cached_property
-    def spec(self) -> tuple[object, ...]:
-        addresses = self.words.data_ptr(), 0 if self.bias is None else self.bias.data_ptr()
-        shape = (self.inputs, self.outputs, self.panels, self.groups, self.words[0].nbytes)
-        return *addresses, *shape, self.is_int8, _native.Activation[self.activation]
+class PackedMatrix(Matrix):
+    def __init__(self, kernels: "NativeKernels", weights: PackedWeights) -> None:
+        self.instruction_set, self.dtype, self.weights = kernels.instruction_set, kernels.dtype, weights
+        self.inputs, self.outputs, self.groups = weights.inputs, weights.outputs, weights.groups
+        addresses = weights.memory.data_ptr(), 0 if weights.bias is None else weights.bias.data_ptr()
+        shape = (self.inputs, self.outputs, weights.panels, self.groups, len(weights.memory) // self.groups)
+        self.spec = (*addresses, *shape, _native.Format[weights.format], _native.Activation[weights.activation])
 
     def lookup(self, ids: Tensor) -> Tensor:
-        assert self.groups == 1 and self.activation == "none"
+        assert self.groups == 1 and self.weights.activation == "none" and self.weights.format != "int16"
         rows = torch.empty(len(ids), self.inputs, dtype=torch.float32)
         target = rows.data_ptr(), self.inputs
         _native.look_up(self.instruction_set, self.dtype == torch.bfloat16, self.spec, ids.tolist(), target)
@@ -146,7 +142,7 @@ class NativeProgram(Program):
         ((width, inner),) = {(m.inputs, m.outputs) for m in ups} | {(m.outputs, m.inputs) for m in downs}
         assert len(up) == len(down) == routing.experts + routing.shared and inner > 0
         assert routing.chosen <= routing.experts and routing.experts % routing.groups == 0
-        assert all(matrix.bias is None and matrix.is_int8 == ups[0].is_int8 for matrix in (*ups, *downs))
+        assert all(m.weights.bias is None and m.weights.format == ups[0].weights.format for m in (*ups, *downs))
         counts = (routing.experts, routing.chosen, routing.shared, routing.groups, routing.chosen_groups)
         rules = (routing.sigmoid, routing.normalise, routing.gated_shared, routing.scale)
         self._program.add_experts(
@@ -190,26 +186,35 @@ class NativeKernels(Kernels):
         self.threads = torch.get_num_threads()
         self.cheap_rows = _native.tile_rows(instruction_set)
         self._arena = WeightArena()
-        self._int8_decoder = int8
-        self._int8 = False
+        self._format: Format = "floats"
+        if dtype == torch.bfloat16 and _native.prefers_int16(instruction_set):
+            self._format = "int16"
+        self._decoder_format: Format = "int8" if int8 else self._format
 
-    def _with_int8(self, int8: bool) -> Kernels:
+    def _with_format(self, format: Format) -> Kernels:
         kernels = copy.copy(self)
-        kernels._int8 = int8
+        kernels._format = format
         return kernels
 
     def for_layer(self, index: int) -> Kernels:
-        return self._with_int8(self._int8_decoder)
+        return self._with_format(self._decoder_format)
 
     def for_head(self) -> Kernels:
-        return self._with_int8(self._int8_decoder)
+        return self._with_format(self._decoder_format)
 
     def unquantized(self) -> Kernels:
-        return self._with_int8(False)
+        return self._with_format("floats")
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Matrix:
-        int8 = self._int8 and weight.ndim == 2
-        return PackedMatrix(self.instruction_set, weight.to(self.dtype), bias, activation, self._arena, int8=int8)
+        weight, format = weight.to(self.dtype), self._format if weight.ndim == 2 else "floats"
+        matrix = PackedMatrix(self, pack(weight, bias, activation, format, self._arena))
+        if format == "int16":
+            weight = weight.contiguous()
+            _native.convert_to_int16(self.instruction_set, weight.data_ptr(), matrix.spec, self.threads)
+        return matrix
+
+    def embedding(self, weight: Tensor) -> Matrix:
+        return (self.unquantized() if self._format == "int16" else self).matrix(weight)
 
     def kv_cache(self, heads: Heads, blocks: int) -> KVCache:
         keys = untouched(_cache_shape(heads, blocks), self.dtype)

@@ -130,7 +130,7 @@ void attend_tile(const Attention& op, const Segment& segment, int kv_head, Range
   };
   for (int page = 0; page < pages; page += 2) {
     const auto key_square = [=](int chunk, int half) { return reading(keys, smaller(page + half, pages - 1), chunk); };
-    multiply_tile<Stored>(height, queries, chunks, key_square, scores + page * stride);
+    multiply_tile<Stored>(height, queries, chunks, key_square, Into{scores + page * stride});
   }
 
   float totals[kTileRows];
@@ -145,8 +145,8 @@ void attend_tile(const Attention& op, const Segment& segment, int kv_head, Range
       transpose(value_square(page, half), turned[half]);
       return turned[half];
     };
-    if (op.values) multiply_tile<Stored>(height, weights, pages, value_square, mixed);
-    else multiply_tile<Stored>(height, weights, pages, turned_key_square, mixed);
+    if (op.values) multiply_tile<Stored>(height, weights, pages, value_square, Into{mixed});
+    else multiply_tile<Stored>(height, weights, pages, turned_key_square, Into{mixed});
     const int width = smaller(kPanel, op.head_dim - chunk * kSide);
     for (int row = 0; row < height; row++) {
       float* target = head_in(op.target, row) + chunk * kSide;

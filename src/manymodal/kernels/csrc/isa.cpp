@@ -3,6 +3,7 @@
 #include "linear.h"
 #include "lookup.h"
 #include "sample.h"
+#include "to_int16.h"
 
 #define JOIN(a, b) a##b
 #define TABLE(name) JOIN(isa_, name)
@@ -14,5 +15,5 @@ constexpr Tasks kTasks = {kTileRows, pack_tile<Stored>, multiply_panel<Stored>, 
                           add_normed_row, store_token<Stored>, attend_tile<Stored>};
 }
 
-const InstructionSet TABLE(ISA) = {kTasks<float>, kTasks<Bf16>, sample_row};
+const InstructionSet TABLE(ISA) = {kTasks<float>, kTasks<Bf16>, kInt16IsFaster ? &kToInt16 : nullptr, sample_row};
 }  // namespace manymodal

@@ -8,6 +8,17 @@ namespace {
 
 constexpr int kLeadBytes = 768;
 
+// AVX2 multiplies twice as many int16 as floats at a time. AVX-512 has instructions for bfloat16 itself.
+constexpr bool kInt16IsFaster = kLanes == 8;
+
+// Calls `use` with a value of the type that the matrix is stored in.
+template <class Float, class Use>
+ALWAYS_INLINE void as_stored(const Linear& op, Use use) {
+  if constexpr (kInt16IsFaster)
+    if (op.format == Format::int16) return use(int16_t{});
+  op.format == Format::int8 ? use(int8_t{}) : use(Float{});
+}
+
 // Tiles are made even in height, since a short last one would leave the multipliers idle.
 constexpr int tile_start(int rows, int tile) { return (int64_t)tile * rows / ceil_div(rows, kTileRows); }
 
@@ -15,30 +26,34 @@ template <class Stored>
 struct PackedPanel {
   size_t per_panel, per_stream;  // in weights
   const Stored* start;
-  const float* scales;
+  const float *scales, *input_scales;
 
   PackedPanel(const Linear& op, size_t panel)
       : per_panel((size_t)ceil_div(op.inputs, kStreams * kSide) * kSquare),
         per_stream(op.panels * per_panel),
-        start((const Stored*)op.weight + panel * per_panel),
-        scales((const float*)((const Stored*)op.weight + 2 * kStreams * per_stream) +
-               (kIsInt8<Stored> ? panel * ceil_div(op.inputs, kScaledSteps) * kPanel : 0)) {}
+        start((const Stored*)op.weight + panel * per_panel) {
+    const float* floats = (const float*)((const Stored*)op.weight + 2 * kStreams * per_stream);
+    const int per_output = kIsInt8<Stored> ? ceil_div(op.inputs, kScaledSteps) : kIsInt16<Stored>;
+    scales = floats + panel * per_output * kPanel;
+    input_scales = floats + (size_t)op.panels * per_output * kPanel;
+  }
   ALWAYS_INLINE const Stored* square(unsigned chunk, int half) const {
     return start + (half * kStreams + chunk % kStreams) * per_stream + chunk / kStreams * kSquare;
   }
 };
 
-// A packed tile is [chunk][height][16]. For int8 weights it is in int16, followed by scales as [step / 128][height].
+// A packed tile is [chunk][height][16]. For integer weights it is in int16, followed by scales as [step / 128][height].
 template <class Stored>
 struct PackedTile {
   int first, height;
   Left<Stored>* left;
   float* scales;
 
+  PackedTile() = default;
   PackedTile(const Linear& op, int rows, int tile, const void* packed)
       : first(tile_start(rows, tile)), height(tile_start(rows, tile + 1) - first) {
     const size_t depth = ceil_div(op.inputs, kSide) * kSide;
-    left = (Left<Stored>*)packed + first * depth * (kIsInt8<Stored> ? 2 : 1);
+    left = (Left<Stored>*)packed + first * depth * (kIsInteger<Stored> ? 2 : 1);
     scales = (float*)(left + height * depth);
   }
   Left<Stored>* at(int row, int step) const { return left + (step / kSide * height + row) * kSide + step % kSide; }
@@ -48,15 +63,19 @@ template <class Stored>
 void pack_rows(const Linear& op, int rows, int index, void* packed) {
   const PackedTile<Stored> tile(op, rows, index, packed);
   const int depth = ceil_div(op.inputs, kSide) * kSide;
+  const float* input_scales = PackedPanel<Stored>(op, 0).input_scales;
   for (int row = 0; row < tile.height; row++) {
     const int source_row = op.source_rows ? op.source_rows[tile.first + row] : tile.first + row;
     const NormedRow source(op.source.data + source_row * op.source.stride, op.inputs, op.norm);
-    if constexpr (kIsInt8<Stored>) {
+    if constexpr (kIsInteger<Stored>) {
       for (int start = 0; start < depth; start += kScaledSteps) {
         const int count = smaller(kScaledSteps, depth - start) / kLanes;
         Vec run[kScaledSteps / kLanes];
-        for (int v = 0; v < count; v++) run[v] = source.at(start + v * kLanes);
-        const float scale = tile.scales[start / kScaledSteps * tile.height + row] = int16_scale(run, count);
+        for (int v = 0; v < count; v++) {
+          run[v] = source.at(start + v * kLanes);
+          if (kIsInt16<Stored>) run[v] *= load(input_scales + start + v * kLanes);
+        }
+        const float scale = tile.scales[start / kScaledSteps * tile.height + row] = activation_scale<Stored>(run, count);
         for (int v = 0; v < count; v++) store_rounded(tile.at(row, start + v * kLanes), run[v] * (1 / scale));
       }
     } else {
@@ -67,7 +86,7 @@ void pack_rows(const Linear& op, int rows, int index, void* packed) {
 
 template <class Stored>
 void pack_tile(const Linear& op, int rows, int tile, void* packed) {
-  (op.int8 ? pack_rows<int8_t> : pack_rows<Stored>)(op, rows, tile, packed);
+  as_stored<Stored>(op, [&](auto type) { pack_rows<decltype(type)>(op, rows, tile, packed); });
 }
 
 ALWAYS_INLINE Vec gelu_tanh(Vec x) { return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); }
@@ -108,50 +127,70 @@ ALWAYS_INLINE void finish_tile(const Linear& op, const float* sums, int first, i
   }
 }
 
-// Integer sums are exact. Each run of steps is scaled into `sums` before it could overflow.
-template <class Locate>
-ALWAYS_INLINE void multiply_scaled(const PackedTile<int8_t>& tile, int chunks, Locate square_at, const float* scales,
-                                   float* sums) {
-  constexpr int kRun = kScaledSteps / kSide;
-  for (int start = 0; start < chunks; start += kRun, scales += kPanel) {
-    Ints exact[kTileRows * 2 * kSideVecs];
-    const auto in_run = [=](int chunk, int half) { return square_at(start + chunk, half); };
-    multiply_tile<int8_t, kLeadBytes>(tile.height, tile.at(0, start * kSide), smaller(kRun, chunks - start), in_run, exact);
-    for (int row = 0; row < tile.height; row++) UNROLL for (int v = 0; v < 2 * kSideVecs; v++) {
-      const int index = (v / kSideVecs * tile.height + row) * kSideVecs + v % kSideVecs;
-      const Vec scale = load(scales + v * kLanes) * tile.scales[start / kRun * tile.height + row];
-      const Vec before = start ? load(sums + index * kLanes) : Vec{};
-      store(sums + index * kLanes, multiply_add(__builtin_convertvector(exact[index], Vec), scale, before));
-    }
-  }
+// Memory must stream while we multiply, so tiles that pass the same squares share out the fetching of later ones.
+template <class Stored>
+ALWAYS_INLINE auto fetching_squares(const PackedPanel<Stored>& weights, int first_chunk, size_t ahead, int turn, int turns) {
+  const int share = ceil_div(kSquareLines<Stored>, turns);
+  const int lines = turns > 1 && turn * share < kSquareLines<Stored> ? share : 0;
+  return [=](unsigned chunk, int half) {
+    const Stored* square = weights.square(first_chunk + chunk, half);
+    prefetch(square, ahead + turn * share * 64, lines);
+    return square;
+  };
 }
 
 template <class Stored>
-void multiply_tiles(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
-  const int chunks = ceil_div(op.inputs, kSide), count = tiles.end - tiles.begin;
+void multiply_floats(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
   const PackedPanel<Stored> weights(op, panel);
-  // Memory must stream while we multiply, so several tiles share out the fetching of the next panel.
-  const int share = ceil_div(kSquareLines<Stored>, count);
+  const int count = tiles.end - tiles.begin;
   for (int turn = 0; turn < count; turn++) {
     const PackedTile<Stored> tile(op, rows, tiles.begin + turn, packed);
-    const int lines = count > 1 && turn * share < kSquareLines<Stored> ? share : 0;
-    const size_t lead = weights.per_panel * sizeof(Stored) + turn * share * 64;
-    const auto square_at = [=](unsigned chunk, int half) {
-      const Stored* square = weights.square(chunk, half);
-      prefetch(square, lead, lines);
-      return square;
-    };
+    const auto square_at = fetching_squares(weights, 0, weights.per_panel * sizeof(Stored), turn, count);
     prefetch_targets(op, tile.first, tile.height, panel);
     alignas(64) float sums[kTileRows * kPanel];
-    if constexpr (kIsInt8<Stored>) multiply_scaled(tile, chunks, square_at, weights.scales, sums);
-    else multiply_tile<Stored, kLeadBytes>(tile.height, tile.left, chunks, square_at, sums);
+    multiply_tile<Stored, kLeadBytes>(tile.height, tile.left, ceil_div(op.inputs, kSide), square_at, Into{sums});
     finish_tile(op, sums, tile.first, tile.height, panel);
+  }
+}
+
+// Integer sums are exact, and each run of steps is scaled into floats before it could overflow.
+// A few tiles pass a run together, while its weights are in the nearest cache.
+template <class Stored>
+void multiply_integers(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
+  constexpr int kRun = kScaledSteps / kSide, kTogether = 4, kRunBytes = kRun / kStreams * kSquare * sizeof(Stored);
+  const PackedPanel<Stored> weights(op, panel);
+  const int chunks = ceil_div(op.inputs, kSide);
+  for (int begin = tiles.begin; begin < tiles.end; begin += kTogether) {
+    const int count = smaller(kTogether, tiles.end - begin);
+    PackedTile<Stored> group[kTogether];
+    alignas(64) float sums[kTogether][kTileRows * kPanel];
+    for (int turn = 0; turn < count; turn++) {
+      const auto& tile = group[turn] = PackedTile<Stored>(op, rows, begin + turn, packed);
+      prefetch_targets(op, tile.first, tile.height, panel);
+      for (int i = 0; i < tile.height * kPanel; i += kLanes) store(sums[turn] + i, Vec{});
+    }
+    for (int start = 0; start < chunks; start += kRun)
+      for (int turn = 0; turn < count; turn++) {
+        const PackedTile<Stored>& tile = group[turn];
+        const float* scales = weights.scales + kIsInt8<Stored> * start / kRun * kPanel;
+        const float* row_scales = tile.scales + start / kRun * tile.height;
+        const auto add = [=, to = sums[turn]](int place, int row, int column, Ints exact) {
+          const Vec scale = load(scales + column) * row_scales[row];
+          store(to + place, multiply_add(__builtin_convertvector(exact, Vec), scale, load(to + place)));
+        };
+        multiply_tile<Stored, kLeadBytes>(tile.height, tile.at(0, start * kSide), smaller(kRun, chunks - start),
+                                          fetching_squares(weights, start, kRunBytes, turn, count), add);
+      }
+    for (int turn = 0; turn < count; turn++) finish_tile(op, sums[turn], group[turn].first, group[turn].height, panel);
   }
 }
 
 template <class Stored>
 void multiply_panel(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
-  (op.int8 ? multiply_tiles<int8_t> : multiply_tiles<Stored>)(op, rows, panel, tiles, packed);
+  as_stored<Stored>(op, [&](auto type) {
+    if constexpr (kIsInteger<decltype(type)>) multiply_integers<decltype(type)>(op, rows, panel, tiles, packed);
+    else multiply_floats<Stored>(op, rows, panel, tiles, packed);
+  });
 }
 
 }  // namespace

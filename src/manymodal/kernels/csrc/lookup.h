@@ -18,7 +18,7 @@ void copy_row(const Linear& op, int id, float* target) {
 
 template <class Stored>
 void look_up(const Linear& op, int id, float* target) {
-  (op.int8 ? copy_row<int8_t> : copy_row<Stored>)(op, id, target);
+  (op.format == Format::int8 ? copy_row<int8_t> : copy_row<Stored>)(op, id, target);
 }
 
 }  // namespace

@@ -12,8 +12,8 @@ using namespace manymodal;
 
 using RowsSpec = std::tuple<uintptr_t, size_t>;
 using NormSpec = std::tuple<uintptr_t, uintptr_t, float>;
-// Weight, bias, inputs, outputs, panels, groups, bytes a group, whether it is int8, activation.
-using MatrixSpec = std::tuple<uintptr_t, uintptr_t, int, int, int, int, size_t, bool, Activation>;
+// Weight, bias, inputs, outputs, panels, groups, bytes a group, format, activation.
+using MatrixSpec = std::tuple<uintptr_t, uintptr_t, int, int, int, int, size_t, Format, Activation>;
 using RoutingSpec = std::tuple<int, int, int, int, int, bool, bool, bool, float, uintptr_t>;
 using DrawSpec = std::tuple<float, int, float, float, double>;
 
@@ -24,9 +24,9 @@ static Norm norm_of(const NormSpec& spec) {
 }
 
 static Linear linear_of(const MatrixSpec& matrix, const NormSpec& norm = {}) {
-  const auto& [weight, bias, inputs, outputs, panels, groups, group_bytes, int8, activation] = matrix;
+  const auto& [weight, bias, inputs, outputs, panels, groups, group_bytes, format, activation] = matrix;
   return {{},     {},          (const void*)weight, (const float*)bias, inputs,     outputs, panels,
-          groups, group_bytes, int8,                norm_of(norm),      activation, false,   nullptr};
+          groups, group_bytes, format,              norm_of(norm),      activation, false,   nullptr};
 }
 
 static std::vector<const void*> weights_of(const std::vector<MatrixSpec>& matrices) {
@@ -48,6 +48,10 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // an engine's thread may still hold its programs at exit
   m.def("instruction_sets", instruction_set_names);
   m.def("tile_rows", [](const std::string& isa) { return instruction_set(isa).float32.tile_rows; });
+
+  m.def("prefers_int16", [](const std::string& isa) { return instruction_set(isa).to_int16 != nullptr; });
+
+  nb::enum_<Format>(m, "Format").value("floats", Format::floats).value("int16", Format::int16).value("int8", Format::int8);
 
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
@@ -88,6 +92,13 @@ NB_MODULE(_native, m) {
         const nb::gil_scoped_release released;
         self.run(rows, segments, {(const float*)cos, (const float*)sin, pairs, (const float*)query_scale}, threads);
       });
+
+  m.def("convert_to_int16", [](const std::string& isa, uintptr_t weights, MatrixSpec matrix, int threads) {
+    const Conversion* tasks = instruction_set(isa).to_int16;
+    if (!tasks) throw nb::value_error("this instruction set has no int16 product");
+    const nb::gil_scoped_release released;
+    convert(*tasks, (const void*)weights, linear_of(matrix), threads);
+  });
 
   m.def("look_up", [](const std::string& isa, bool bfloat16, MatrixSpec matrix, const std::vector<int>& ids,
                       RowsSpec target) {

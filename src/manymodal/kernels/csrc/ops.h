@@ -7,7 +7,7 @@ namespace manymodal {
 
 // Right-hand matrices (weights, cached keys and values) are stored as 16 x 16 squares: 16 steps of
 // the summed dimension by 16 output columns. A square is [step][column] in float32, and
-// [step / 2][column][step % 2] in bfloat16 and int8, which is the order that dot-product instructions read.
+// [step / 2][column][step % 2] in the narrower types, which is the order that dot-product instructions read.
 constexpr int kSide = 16;
 constexpr int kSquare = kSide * kSide;
 // A panel is two squares wide, and a gated one holds 16 gate and 16 up columns. A chunk is 16 steps.
@@ -15,8 +15,12 @@ constexpr int kPanel = 2 * kSide;
 // A weight matrix is [half][chunk % kStreams][panel][chunk / kStreams] squares. Walking a panel then
 // reads several far-apart runs of memory at once, which a core does much faster than one.
 constexpr int kStreams = 2;
-// Steps of an int8 matrix that share a scale. The scales follow the squares, as [panel][step / 128][32] floats.
+// Steps of an integer product that are summed exactly, and whose activations share a scale.
 constexpr int kScaledSteps = 128;
+
+// Floats follow the squares of an integer matrix. For int8 they are scales, as [panel][step / 128][32].
+// For int16 they are the outputs' scales, as [panel][32], and then the inputs', padded to 32.
+enum class Format { floats, int16, int8 };
 
 enum class Activation { none, swiglu, gelu, gelu_tanh, quick_gelu };
 
@@ -39,7 +43,7 @@ struct Linear {
   int inputs, outputs, panels;  // of one group
   int groups;                   // each maps its own run of columns, with its own weights
   size_t group_bytes;
-  bool int8;
+  Format format;
   Norm norm;
   Activation activation;
   bool accumulate;
@@ -97,8 +101,16 @@ struct Tasks {
   void (*attend_tile)(const Attention&, const Segment&, int kv_head, Range rows, float* scratch);
 };
 
+// The tasks that make an int16 matrix from bfloat16 weights, [rows][inputs].
+struct Conversion {
+  void (*sum_magnitudes)(const void* weights, int inputs, Range rows, float* sums);
+  void (*scale_inputs)(const Linear&, const float* mean_magnitudes);
+  void (*convert_panel)(const Linear&, const void* weights, int panel);
+};
+
 struct InstructionSet {
   Tasks float32, bfloat16;
+  const Conversion* to_int16;  // null unless int16 products are faster than floats
   int (*sample_row)(const float* logits, int vocabulary, const Draw&, float* scratch);
 };
 

@@ -168,6 +168,25 @@ void Program::execute(const Experts& op, Worker& worker) {
   });
 }
 
+void convert(const Conversion& tasks, const void* weights, const Linear& op, int threads) {
+  constexpr int kBands = 16;  // not one for each thread, or the result would depend on their number
+  const int rows = op.outputs * (op.activation == Activation::swiglu ? 2 : 1);
+  const size_t stride = padded(op.inputs);
+  std::vector<float> sums(kBands * stride);
+  run_team(threads, 3, [&](Worker& worker) {
+    worker.share(kBands, [&](int band) {
+      tasks.sum_magnitudes(weights, op.inputs, even_part(rows, kBands, band), &sums[band * stride]);
+    });
+    worker.share(1, [&](int) {
+      for (int band = 1; band < kBands; band++)
+        for (size_t i = 0; i < stride; i++) sums[i] += sums[band * stride + i];
+      for (size_t i = 0; i < stride; i++) sums[i] /= rows;
+      tasks.scale_inputs(op, sums.data());
+    });
+    worker.share(op.panels, [&](int panel) { tasks.convert_panel(op, weights, panel); });
+  });
+}
+
 std::vector<int> sample(const InstructionSet& isa, Rows logits, int vocabulary, const std::vector<Draw>& draws,
                         int threads) {
   threads = std::clamp((int)draws.size(), 1, threads);

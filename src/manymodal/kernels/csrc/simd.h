@@ -58,6 +58,7 @@ ALWAYS_INLINE Vec load_some(const float* from, int count, float fill) {
 
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 ALWAYS_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+ALWAYS_INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
 
 // Adding this, 1.5 * 2^23, leaves the nearest integer in a float's low bits.
 constexpr float kRounder = 12582912.0f;

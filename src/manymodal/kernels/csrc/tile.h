@@ -25,6 +25,8 @@ struct Arithmetic<int8_t> {
   using Left = int16_t;
   using Sum = Ints;
 };
+template <>
+struct Arithmetic<int16_t> : Arithmetic<int8_t> {};
 template <class Stored>
 using Left = typename Arithmetic<Stored>::Left;
 
@@ -80,14 +82,14 @@ ALWAYS_INLINE void add_pair(Vec (&sums)[Height][Width], const Bf16* left, const 
 }
 #endif
 
-template <int Height, int Width>
-ALWAYS_INLINE void add_pair(Ints (&sums)[Height][Width], const int16_t* left, const int8_t* const* squares, int even) {
+template <int Height, int Width, class Stored>
+ALWAYS_INLINE void add_pair(Ints (&sums)[Height][Width], const int16_t* left, const Stored* const* squares, int even) {
   Ints right[Width];
   UNROLL for (int v = 0; v < Width; v++)
-    right[v] = widen_pairs(squares[v / kSideVecs] + index_in_square<int8_t>(even, v % kSideVecs * kLanes));
+    right[v] = load_pairs(squares[v / kSideVecs] + index_in_square<Stored>(even, v % kSideVecs * kLanes));
   UNROLL for (int row = 0; row < Height; row++) {
     const Ints factors = load<int32_t>(left + row * kSide + even) + Ints{};
-    UNROLL for (int v = 0; v < Width; v++) sums[row][v] = multiply_add_pairs(factors, right[v], sums[row][v]);
+    UNROLL for (int v = 0; v < Width; v += 2) multiply_add_pairs(factors, right + v, sums[row][v], sums[row][v + 1]);
   }
 }
 
@@ -103,10 +105,11 @@ ALWAYS_INLINE void prefetch(const Stored* square, size_t bytes_ahead, int lines)
   }
 }
 
-template <class Stored, int Lead, int Height, class Locate>
-void multiply_fixed(const Left<Stored>* left, int chunks, Locate square_at, void* out) {
+template <class Stored, int Lead, int Height, class Locate, class Keep>
+void multiply_fixed(const Left<Stored>* left, int chunks, Locate square_at, Keep keep) {
   using Sum = typename Arithmetic<Stored>::Sum;
   constexpr int kHalves = (Height + 1) * 2 * kSideVecs + 2 <= kRegisters ? 2 : 1, kWidth = kHalves * kSideVecs;
+  constexpr int kLead = Height == 1 && kIsInt16<Stored> ? Lead / 2 : Lead;  // so short a loop runs ahead by itself
   _Pragma("GCC unroll 1") for (int first = 0; first < 2; first += kHalves) {
     Sum sums[Height][kWidth];
     UNROLL for (int row = 0; row < Height; row++) UNROLL for (int v = 0; v < kWidth; v++) sums[row][v] = Sum{};
@@ -116,23 +119,29 @@ void multiply_fixed(const Left<Stored>* left, int chunks, Locate square_at, void
       UNROLL for (int even = 0; even < kSide; even += 2) {
         constexpr int kPairLines = ceil_div(kSquareLines<Stored>, kSide / 2);
         if (Lead && even * kSide * sizeof(Stored) % 64 == 0)
-          UNROLL for (const Stored* square : squares) prefetch(square + even * kSide, Lead, kPairLines);
+          UNROLL for (const Stored* square : squares) prefetch(square + even * kSide, kLead, kPairLines);
         add_pair(sums, left + chunk * Height * kSide, squares, even);
       }
     }
     UNROLL for (int row = 0; row < Height; row++) UNROLL for (int v = 0; v < kWidth; v++)
-      ((Sum*)out)[((first + v / kSideVecs) * Height + row) * kSideVecs + v % kSideVecs] = sums[row][v];
+      keep(((first + v / kSideVecs) * Height + row) * kSide + v % kSideVecs * kLanes, row, first * kSide + v * kLanes, sums[row][v]);
   }
 }
 
-// Multiplies `left`, [chunk][height][16], by the two columns of squares that square_at(chunk, half)
-// points to. Writes `out`, which is aligned to a vector, as [half][height][16]. With a `Lead`, each
-// line read asks for the one so many bytes on, which streams memory better than asking in bursts.
-template <class Stored, int Lead = 0, int Height = kTileRows, class Locate>
-ALWAYS_INLINE void multiply_tile(int height, const Left<Stored>* left, int chunks, Locate square_at, void* out) {
-  if (height == Height) return multiply_fixed<Stored, Lead, Height>(left, chunks, square_at, out);
-  if constexpr (Height > 1) multiply_tile<Stored, Lead, Height - 1>(height, left, chunks, square_at, out);
+// Multiplies `left`, [chunk][height][16], by the two columns of squares that square_at(chunk, half) points to.
+// Each vector of the result goes to keep(place, row, column, sums), where `place` is in [half][height][16].
+// With a `Lead`, each line read asks for the one so many bytes on, which streams memory better than asking in bursts.
+template <class Stored, int Lead = 0, int Height = kTileRows, class Locate, class Keep>
+ALWAYS_INLINE void multiply_tile(int height, const Left<Stored>* left, int chunks, Locate square_at, Keep keep) {
+  if (height == Height) return multiply_fixed<Stored, Lead, Height>(left, chunks, square_at, keep);
+  if constexpr (Height > 1) multiply_tile<Stored, Lead, Height - 1>(height, left, chunks, square_at, keep);
 }
+
+// Keeps a tile's result as it is.
+struct Into {
+  float* out;
+  ALWAYS_INLINE void operator()(int place, int, int, Vec sums) const { store(out + place, sums); }
+};
 
 }  // namespace
 }  // namespace manymodal
