@@ -99,6 +99,14 @@ def test_what_is_not_a_number_spoils_its_own_row_or_column_and_no_other(poison):
     torch.testing.assert_close(product(x, weight), expected, rtol=0, atol=0.02, equal_nan=True)
 
 
+def test_weights_read_back_exactly_but_for_the_smallest():
+    weight = (torch.randn(77, 1001) * sizes(1001, spread=3)).bfloat16().float()
+    typical = weight.abs().mean(0)
+    stored = native.NativeKernels("avx2", torch.bfloat16).matrix(weight).lookup(torch.arange(77))
+    assert (stored == weight)[weight.abs() > typical / 8].all()
+    assert ((stored - weight).abs() <= typical * 2**-11).all()
+
+
 def test_the_result_depends_on_neither_threads_nor_neighbours():
     x, weight = heavy_tails(torch.randn(61, 700), torch.randn(90, 700))
     whole = product(x, weight)

@@ -186,9 +186,9 @@ def test_rows_of_nans_leave_the_other_rows_experts_alone(kernels, routing):
 
 def test_lookup_reads_rows_back_from_a_packed_matrix(kernels):
     weight, ids = noise(77, 37), torch.tensor([0, 76, 15, 16, 31, 32, 16])
-    assert kernels.embedding(weight).lookup(ids).equal(weight[ids])
+    assert kernels.unquantized().matrix(weight).lookup(ids).equal(weight[ids])
     with pytest.raises(IndexError):
-        kernels.embedding(weight).lookup(torch.tensor([77]))
+        kernels.matrix(weight).lookup(torch.tensor([77]))
 
 
 def attention_program(kernels, spec, blocks=40):

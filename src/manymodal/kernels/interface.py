@@ -165,10 +165,6 @@ class Kernels(ABC):
     def matrix(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Matrix:
         """`weight` is [outputs, inputs], or [groups, outputs, inputs] to map each run of columns by itself."""
 
-    def embedding(self, weight: Tensor) -> Matrix:
-        """A matrix whose rows can also be looked up."""
-        return self.matrix(weight)
-
     @abstractmethod
     def kv_cache(self, heads: Heads, blocks: int) -> KVCache:
         """Reserve a cache. On a CPU its pages cost no memory until they are written."""

@@ -46,7 +46,7 @@ class PackedMatrix(Matrix):
         self.spec = (*addresses, *shape, _native.Format[weights.format], _native.Activation[weights.activation])
 
     def lookup(self, ids: Tensor) -> Tensor:
-        assert self.groups == 1 and self.weights.activation == "none" and self.weights.format != "int16"
+        assert self.groups == 1 and self.weights.activation == "none"
         rows = torch.empty(len(ids), self.inputs, dtype=torch.float32)
         target = rows.data_ptr(), self.inputs
         _native.look_up(self.instruction_set, self.dtype == torch.bfloat16, self.spec, ids.tolist(), target)
@@ -212,9 +212,6 @@ class NativeKernels(Kernels):
             weight = weight.contiguous()
             _native.convert_to_int16(self.instruction_set, weight.data_ptr(), matrix.spec, self.threads)
         return matrix
-
-    def embedding(self, weight: Tensor) -> Matrix:
-        return (self.unquantized() if self._format == "int16" else self).matrix(weight)
 
     def kv_cache(self, heads: Heads, blocks: int) -> KVCache:
         keys = untouched(_cache_shape(heads, blocks), self.dtype)

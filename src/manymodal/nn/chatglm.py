@@ -61,7 +61,7 @@ def load_decoder(config: Any, weights: Weights, kernels: Kernels) -> Decoder:
     frequencies = plain_frequencies(10000 * config.rope_ratio, config.kv_channels // 2)
     return Decoder(
         kernels,
-        embedding=kernels.embedding(weights.tensor("embedding.word_embeddings.weight", *shape)),
+        embedding=kernels.unquantized().matrix(weights.tensor("embedding.word_embeddings.weight", *shape)),
         rotary=Rotary(frequencies.to(kernels.device)),
         layers=[
             _load_layer(config, stack.under(f"layers.{index}"), kernels.for_layer(index))

@@ -33,7 +33,7 @@ def load_decoder(config: Any, weights: Weights, kernels: Kernels) -> Decoder:
     frequencies = plain_frequencies(config.rotary_emb_base, int(config.kv_channels * config.rotary_pct))
     return Decoder(
         kernels,
-        embedding=kernels.embedding(stack.tensor("wte.weight", *shape)),
+        embedding=kernels.unquantized().matrix(stack.tensor("wte.weight", *shape)),
         rotary=Rotary(frequencies.to(kernels.device), logn_length=config.seq_length if config.use_logn_attn else None),
         layers=[
             _load_layer(config, stack.under(f"h.{index}"), kernels.for_layer(index))

@@ -7,6 +7,8 @@
 namespace manymodal {
 namespace {
 
+constexpr int kLeadPages = 6;
+
 // One kv head's keys or values, by position in a sequence's block table.
 template <class Stored>
 struct Pages {
@@ -42,10 +44,8 @@ template <bool IsKey, class Stored>
 ALWAYS_INLINE void write_slot(Stored* page, int slot, const float* channels, int width) {
   for (int start = 0; start < width; start += kSide, page += kSquare) {
     Stored rounded[kSide];
-    for (int i = 0; i < kSide; i += kLanes) {
-      const Vec x = channels ? load_some(channels + start + i, width - start - i, 0) : Vec{};
-      for (int lane = 0; lane < kLanes; lane++) store_one(rounded + i + lane, x[lane]);
-    }
+    for (int i = 0; i < kSide; i += kLanes)
+      store(rounded + i, channels ? load_some(channels + start + i, width - start - i, 0) : Vec{});
     UNROLL for (int i = 0; i < kSide; i++)
       page[IsKey ? index_in_square<Stored>(i, slot) : index_in_square<Stored>(slot, i)] = rounded[i];
   }
@@ -125,7 +125,7 @@ void attend_tile(const Attention& op, const Segment& segment, int kv_head, Range
 
   // A sequence's first tile finds its pages in main memory, scattered.
   const auto reading = [=](const Pages<Stored>& cache, int page, int chunk) {
-    if (first == 0) prefetch(cache[smaller(page + 2, pages - 1)] + chunk * kSquare, 0, kSquareLines<Stored>);
+    if (first == 0) prefetch(cache[smaller(page + kLeadPages, pages - 1)] + chunk * kSquare, 0, kSquareLines<Stored>);
     return cache[page] + chunk * kSquare;
   };
   for (int page = 0; page < pages; page += 2) {

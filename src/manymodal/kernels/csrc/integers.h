@@ -21,8 +21,6 @@ static_assert(kScaledSteps * 128 * kInt16Range < INT32_MAX);
 constexpr float kActivationLength = 32750, kWeightLength = 65500;
 static_assert(kScaledSteps <= 144 && (kActivationLength + 6) * (kWeightLength + 6) < INT32_MAX);
 
-typedef int16_t Shorts __attribute__((vector_size(2 * kLanes)));
-
 // Of a run of `count` vectors. It is NaN if they hold a NaN or an infinity, and so is the product.
 ALWAYS_INLINE float peak_of(const Vec* run, int count) {
   Vec top = splat(1e-30f), poison = {};

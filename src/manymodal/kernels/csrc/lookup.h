@@ -11,6 +11,7 @@ void copy_row(const Linear& op, int id, float* target) {
   for (int step = 0; step < op.inputs; step++) {
     const Stored value = panel.square(step / kSide, id / kSide % 2)[index_in_square<Stored>(step % kSide, id % kSide)];
     if constexpr (kIsInt8<Stored>) target[step] = value * panel.scales[step / kScaledSteps * kPanel + id % kPanel];
+    else if constexpr (kIsInt16<Stored>) target[step] = value * panel.scales[id % kPanel] * panel.input_scales[step];
     else if constexpr (std::is_same_v<Stored, Bf16>) target[step] = widened(value);
     else target[step] = value;
   }
@@ -18,7 +19,7 @@ void copy_row(const Linear& op, int id, float* target) {
 
 template <class Stored>
 void look_up(const Linear& op, int id, float* target) {
-  (op.format == Format::int8 ? copy_row<int8_t> : copy_row<Stored>)(op, id, target);
+  as_stored<Stored>(op, [&](auto type) { copy_row<decltype(type)>(op, id, target); });
 }
 
 }  // namespace

@@ -34,6 +34,7 @@ constexpr int kLanes = 4, kRegisters = 16, kTileRows = 2;
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(2 * kLanes)));
 using Bf16 = uint16_t;
 
 constexpr float kInfinity = __builtin_inff();
@@ -75,18 +76,17 @@ ALWAYS_INLINE void store(Bf16* to, Vec v) {
   const __m256bh rounded = _mm512_cvtneps_pbh(v);
   memcpy(to, &rounded, sizeof rounded);
 }
+#else
+ALWAYS_INLINE void store(Bf16* to, Vec v) {
+  const Bits bits = (Bits)v, nearest = v != v ? Bits{} + 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  const Shorts rounded = __builtin_convertvector(nearest, Shorts);
+  memcpy(to, &rounded, sizeof rounded);
+}
 #endif
 
 ALWAYS_INLINE float widened(Bf16 x) {
   const uint32_t bits = (uint32_t)x << 16;
   return load<float>(&bits);
-}
-
-ALWAYS_INLINE void store_one(float* to, float x) { *to = x; }
-
-ALWAYS_INLINE void store_one(Bf16* to, float x) {
-  const uint32_t bits = load<uint32_t>(&x);
-  *to = x != x ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
 }
 
 // Spelled out so that the compiler cannot round one tile shape differently from another.
@@ -102,13 +102,20 @@ ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// Combines halves, which takes fewer steps in a row than going lane by lane.
+template <class Combine>
+ALWAYS_INLINE float folded(Vec v, Combine combine) {
+  typedef float Four __attribute__((vector_size(16)));
+  Four four = load<Four>(&v);
+  UNROLL for (int i = 4; i < kLanes; i += 4) four = combine(four, load<Four>((const float*)&v + i));
+  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
+}
+
 ALWAYS_INLINE float sum_of(Vec v) {
 #if defined(__AVX512F__)
   return _mm512_reduce_add_ps(v);
 #else
-  float sum = 0;
-  for (int i = 0; i < kLanes; i++) sum += v[i];
-  return sum;
+  return folded(v, [](auto a, auto b) { return a + b; });
 #endif
 }
 
@@ -116,9 +123,7 @@ ALWAYS_INLINE float max_of(Vec v) {
 #if defined(__AVX512F__)
   return _mm512_reduce_max_ps(v);
 #else
-  float top = v[0];
-  for (int i = 1; i < kLanes; i++) top = v[i] > top ? v[i] : top;
-  return top;
+  return folded(v, [](auto a, auto b) { return b > a ? b : a; });
 #endif
 }
 
