@@ -1,5 +1,6 @@
 // This machine's ceilings for inference, as JSON: memory read bandwidth and multiply-add rate.
 //   cc -O3 -march=native -ffp-contract=fast -fopenmp limits.c -o limits && OMP_PROC_BIND=true ./limits
+// With any argument it measures the memory alone.
 // Each is the best of several tries, since a ceiling that was measured low flatters everything under it.
 #include <math.h>
 #include <omp.h>
@@ -85,12 +86,18 @@ MULTIPLY_LOOP(multiply_float32, __asm__ volatile("vfmadd231ps %1, %1, %0" : "+v"
 MULTIPLY_LOOP(multiply_float32, sums[i] = sums[i] * x + x)
 #endif
 
+// The fastest way to multiply 16-bit weights, if it is not as floats.
 #if defined(__AVX512BF16__)
-#define BFLOAT16_PRODUCTS_A_LANE 2
-MULTIPLY_LOOP(multiply_bfloat16, __asm__ volatile("vdpbf16ps %1, %1, %0" : "+v"(sums[i]) : "v"(x)))
+#define NARROW_PRODUCTS_A_LANE 2
+MULTIPLY_LOOP(multiply_narrow, __asm__ volatile("vdpbf16ps %1, %1, %0" : "+v"(sums[i]) : "v"(x)))
 #elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
-#define BFLOAT16_PRODUCTS_A_LANE 4
-MULTIPLY_LOOP(multiply_bfloat16, __asm__ volatile("bfmmla %0.4s, %1.8h, %1.8h" : "+w"(sums[i]) : "w"(x)))
+#define NARROW_PRODUCTS_A_LANE 4
+MULTIPLY_LOOP(multiply_narrow, __asm__ volatile("bfmmla %0.4s, %1.8h, %1.8h" : "+w"(sums[i]) : "w"(x)))
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+#define NARROW_PRODUCTS_A_LANE 2
+MULTIPLY_LOOP(multiply_narrow, if (i % 2) __asm__ volatile(
+    "vpmaddwd %2, %2, %%ymm14\n\tvpmaddwd %2, %2, %%ymm15\n\tvpaddd %%ymm14, %0, %0\n\tvpaddd %%ymm15, %1, %1"
+    : "+x"(sums[i - 1]), "+x"(sums[i]) : "x"(x) : "xmm14", "xmm15"))
 #endif
 
 static double multiply_rate(void (*loop)(void), int products_a_lane) {
@@ -105,10 +112,11 @@ static double multiply_rate(void (*loop)(void), int products_a_lane) {
   return best;
 }
 
-int main(void) {
+int main(int arguments, char **unused) {
+  if (arguments > 1) return printf("{\"read_gb_s\": %.2f}\n", read_bandwidth() / 1e9) < 0;
   double flops = multiply_rate(multiply_float32, 1);
-#ifdef BFLOAT16_PRODUCTS_A_LANE
-  flops = fmax(flops, multiply_rate(multiply_bfloat16, BFLOAT16_PRODUCTS_A_LANE));
+#ifdef NARROW_PRODUCTS_A_LANE
+  flops = fmax(flops, multiply_rate(multiply_narrow, NARROW_PRODUCTS_A_LANE));
 #endif
   printf("{\"read_gb_s\": %.2f, \"gflops\": %.1f}\n", read_bandwidth() / 1e9, flops / 1e9);
 }

@@ -7,7 +7,6 @@ import platform
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,21 +25,25 @@ class Ceilings:
         return max(read_bytes / self.bytes_a_second, operations / self.flops)
 
 
-def _measure() -> Iterator[Figures]:
+def _probe(*arguments: str) -> Figures:
     native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder) / "limits"
         flags = ["-O3", native, "-ffp-contract=fast", "-fopenmp"]
         subprocess.run([os.environ.get("CC", "cc"), *flags, HERE / "limits.c", "-o", program, "-lm"], check=True)
-        yield json.loads(subprocess.check_output([program], env={**os.environ, "OMP_PROC_BIND": "true"}))
+        return json.loads(subprocess.check_output([program, *arguments], env={**os.environ, "OMP_PROC_BIND": "true"}))
 
 
-MACHINE = Contender("machine", _measure)
+def read_gb_s() -> float:
+    return _probe("memory")["read_gb_s"]
 
 
-def ceilings(run: Run, name: str = MACHINE.name) -> Ceilings:
+MACHINE = Contender("machine", lambda: [_probe()])
+
+
+def ceilings(run: Run) -> Ceilings:
     """The best measured between that run's own rounds, since a busy neighbour can only lower them."""
-    best = (max(run.by_round(name, figure).values(), default=math.nan) for figure in ("read_gb_s", "gflops"))
+    best = (max(run.by_round(MACHINE.name, figure).values(), default=math.nan) for figure in ("read_gb_s", "gflops"))
     return Ceilings(*(1e9 * value for value in best))
 
 

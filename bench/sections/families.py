@@ -4,19 +4,20 @@ Both sides decode greedily to a fixed length. Random weights tend to loop, so sp
 """
 
 import asyncio
+import itertools
 import math
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean
+from statistics import fmean, median
 
 from bench import processes
 from bench.client import Client
 from bench.contenders import OURS, PYTORCH_DTYPE, manymodal, pytorch_bytes
 from bench.costs import VALUE_BYTES
-from bench.machine import MACHINE, ceilings
+from bench.machine import read_gb_s
 from bench.prompts import Json, clip, picture, text, user, words
 from bench.results import Figures, Run
 from bench.rounds import Contender, Recorder
@@ -27,7 +28,7 @@ from tests.support.layouts import tensors_of
 
 _PEER, _NARROW_PEER = "transformers", "transformers in bfloat16"
 _USERS, _OUTPUT_TOKENS, _PROMPT_WORDS, _PICTURE, _CLIP_SECONDS = 16, 32, 8, (168, 112), 1
-_SHARE_OF_BANDWIDTH = 0.8
+_SHARE_OF_BANDWIDTH, _READINGS = 0.8, 5
 _MEDIA = {"qwen2-vl-2b": partial(picture, _PICTURE), "qwen2-audio": partial(clip, _CLIP_SECONDS)}
 
 
@@ -52,10 +53,12 @@ async def _through_generate(client: Client, messages: list[Json], tokens: int) -
     return Timing(**(await client.http.post("generate", json={"messages": messages, "tokens": tokens})).json())
 
 
-async def _workload(family: str, generate: Generate, client: Client) -> Figures:
-    def message() -> Json:
-        return user([_MEDIA[family](), text(words(_PROMPT_WORDS))] if family in _MEDIA else words(_PROMPT_WORDS))
+def _message(family: str) -> Json:
+    return user([_MEDIA[family](), text(words(_PROMPT_WORDS))] if family in _MEDIA else words(_PROMPT_WORDS))
 
+
+async def _workload(family: str, generate: Generate, client: Client) -> Figures:
+    message = partial(_message, family)
     await generate(client, [message()], 2)  # to warm up
     one = await generate(client, [message()], _OUTPUT_TOKENS)
     many = await generate(client, [message() for _ in range(_USERS)], _OUTPUT_TOKENS)
@@ -77,6 +80,18 @@ def active_bytes(config: Json) -> float:
     )
 
 
+async def _share_of_bandwidth(family: str, client: Client) -> Figures:
+    """A shared host's bandwidth moves within seconds, so each reply is held to the better of the probes around it."""
+    probes, rates = [read_gb_s()], []
+    for _ in range(_READINGS):
+        one = await _through_our_server(client, [_message(family)], _OUTPUT_TOKENS)
+        rates.append((_OUTPUT_TOKENS - 1) / (one.total_s - one.first_token_s) * active_bytes(CONFIGS[family]) / 1e9)
+        probes.append(read_gb_s())
+    limits = list(map(max, itertools.pairwise(probes)))
+    shares = [rate / limit for rate, limit in zip(rates, limits, strict=True)]
+    return {"read_gb_s": median(rates), "limit_gb_s": median(limits), "share": median(shares)}
+
+
 async def _decode_only(client: Client) -> Figures:
     """With the shortest of prompts, since emulated bfloat16 reads one slowly."""
     tokens = _OUTPUT_TOKENS // 2
@@ -87,15 +102,15 @@ async def _decode_only(client: Client) -> Figures:
 def _line_up(family: str) -> Iterator[Contender]:
     model = checkpoint(family)
 
-    def serving(name: str, server: Server, workload: Workload) -> Contender:
-        return server.contender(f"{name}, {family}", workload, warm=False)
+    def serving(name: str, server: Server, *workloads: Workload) -> Contender:
+        return server.contender(f"{name}, {family}", *workloads, warm=False)
 
     def generate_in(dtype: str) -> Server:
         command = [sys.executable, "-m", "bench.generate_server", str(model), dtype]
         return Server(command, model, pytorch_bytes(model, dtype))
 
-    yield Contender(f"{MACHINE.name}, {family}", MACHINE.measure)
-    yield serving(OURS, manymodal(model, "--no-speculation"), partial(_workload, family, _through_our_server))
+    ours = partial(_workload, family, _through_our_server), partial(_share_of_bandwidth, family)
+    yield serving(OURS, manymodal(model, "--no-speculation"), *ours)
     if PYTORCH_DTYPE != "bfloat16":  # one user's decoding is bound by memory, where even emulated bfloat16 can win
         yield serving(_NARROW_PEER, generate_in("bfloat16"), _decode_only)
     yield serving(_PEER, generate_in(PYTORCH_DTYPE), partial(_workload, family, _through_generate))
@@ -129,11 +144,10 @@ def report(run: Run) -> str:
             best, dtype = _best_of_peer(run, family, figure)
             judged = target.cells(ours(figure) / best)
             speeds.append([family, title, number(ours(figure)), number(best), dtype, *judged])
-        rate, limit = ours("decode_tok_s") * active, ceilings(run, f"{MACHINE.name}, {family}").bytes_a_second
-        met = Target("at least", _SHARE_OF_BANDWIDTH).cells(rate / limit)[-1]
+        met = Target("at least", _SHARE_OF_BANDWIDTH).cells(ours("share"))[-1]
         prompts = " and ".join(f"{side('prompt_tokens'):.0f}" for side in (ours, theirs))
-        sizes = [number(value / 1e9) for value in (active, rate, limit)]
-        reading.append([family, *sizes, percent(rate / limit), f"at least {_SHARE_OF_BANDWIDTH:.0%}", met, prompts])
+        sizes = map(number, (active / 1e9, ours("read_gb_s"), ours("limit_gb_s")))
+        reading.append([family, *sizes, percent(ours("share")), f"at least {_SHARE_OF_BANDWIDTH:.0%}", met, prompts])
     headings = ["Active weights, GB", "Read, GB/s", "Limit, GB/s", "Share", "Target", "Met", "Both prompts, tokens"]
     return "\n\n".join(
         [

@@ -99,7 +99,9 @@ def assemble(
     # Like transformers, believe a stored head that differs over a config that says it is tied.
     if tied and "lm_head.weight" in weights:
         tied = weights.tensor("lm_head.weight", *shape).equal(stack.tensor("embed_tokens.weight", *shape))
-    embedding = (kernels.for_head() if tied else kernels.unquantized()).matrix(stack.tensor("embed_tokens.weight", *shape))
+    embedding = (kernels.for_head() if tied else kernels.unquantized()).matrix(
+        stack.tensor("embed_tokens.weight", *shape)
+    )
     head = embedding if tied else kernels.for_head().matrix(weights.tensor("lm_head.weight", *shape))
     layers = [
         load_layer(index, stack.under(f"layers.{index}"), kernels.for_layer(index))
