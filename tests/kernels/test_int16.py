@@ -14,11 +14,11 @@ def seeded():
     torch.manual_seed(0)
 
 
-def product(x, weight, threads=2):
+def product(x, weight, threads=2, stored_as="int16"):
     kernels = native.NativeKernels("avx2", torch.bfloat16)
     kernels.threads = threads
     matrix = kernels.matrix(weight)
-    assert matrix.weights.format == "int16"
+    assert matrix.weights.format == stored_as
     (program := kernels.program(len(x))).linear("x", "y", matrix)
     return program.run({"x": x}).clone()
 
@@ -81,6 +81,15 @@ def test_every_row_has_under_a_quarter_of_bfloat16s_error(shaped, inputs, output
     assert (ours < theirs / 4).all()
 
 
+@pytest.mark.parametrize("lone", [1e-7, 1])
+@pytest.mark.parametrize(("outputs", "stored_as"), [(16, "int16"), (4096, "floats")])
+def test_a_lone_weight_among_zeros_costs_no_output_its_digits(lone, outputs, stored_as):
+    x, weight = torch.randn(31, 300), torch.randn(outputs, 300)
+    weight[:, 5], weight[7, 5] = 0, lone
+    exact = x.double() @ weight.bfloat16().double().T
+    assert ((product(x, weight, stored_as=stored_as) - exact).norm(dim=0) < exact.norm(dim=0) * 2**-10).all()
+
+
 @pytest.mark.parametrize("filled", [1, 2, 3, 4, 5, 127, 128, 1000])
 def test_sums_do_not_overflow_when_activations_line_up_with_weights(filled):
     weight = torch.zeros(256, 1000)
@@ -94,9 +103,11 @@ def test_sums_do_not_overflow_when_activations_line_up_with_weights(filled):
 def test_what_is_not_a_number_spoils_its_own_row_or_column_and_no_other(poison):
     x, weight = torch.randn(7, 300), torch.randn(40, 300).bfloat16().float()
     expected = x @ weight.T
-    x[3, 299], weight[17, 130] = poison, poison
-    expected[3], expected[:, 17] = math.nan, math.nan
+    x[3, 299], expected[3] = poison, math.nan
     torch.testing.assert_close(product(x, weight), expected, rtol=0, atol=0.02, equal_nan=True)
+    weight[17, 130] = poison
+    spoiled = ~product(x[:3], weight, stored_as="floats").isfinite()
+    assert spoiled.equal((torch.arange(40) == 17).repeat(3, 1))
 
 
 def test_weights_read_back_exactly_but_for_the_smallest():

@@ -170,6 +170,18 @@ def test_int8_experts(int8):
         assert_close(*(program.run(given) for program in programs), torch.int8)
 
 
+def test_experts_may_differ_in_how_they_are_stored(kernels):
+    x, logits, ups, downs = noise(9, 50), torch.randn(9, 4), noise(4, 42, 50) / 8, noise(4, 50, 21) / 4
+    results = []
+    for k in (kernels, twin):
+        makers = [k, k.unquantized()] * 2
+        up = [maker.matrix(w, None, "swiglu") for maker, w in zip(makers, ups, strict=True)]
+        down = [maker.matrix(w) for maker, w in zip(reversed(makers), downs, strict=True)]
+        (program := k.program(9)).experts("x", "logits", Routing(4, 2), up, down, Norm(torch.ones(50), 1e-6))
+        results.append(program.run({"x": x, "logits": logits}))
+    assert_close(*results, kernels.dtype)
+
+
 def test_experts_that_were_not_chosen_do_not_run(kernels):
     for program in experts_programs(Routing(7, 2), kernels, twin, poisoned=range(5)):
         assert program.run({"x": noise(9, 50), "logits": torch.arange(7.0).repeat(9, 1)}).isfinite().all()

@@ -47,8 +47,8 @@ def test_every_family_answers_in_int8(miniature, model_type):
     model = load(miniature(model_type), quantization="int8", dtype="float32")
     decoder = model.engine.runner._decoder
     routers = [x.feed_forward.router for x in decoder.layers if isinstance(x.feed_forward, MixtureOfExperts)]
-    assert decoder.head.is_int8 and all(layer.attention.out.is_int8 for layer in decoder.layers)
-    assert not any(router.is_int8 for router in routers)
+    assert {x.weights.format for x in (decoder.head, *(layer.attention.out for layer in decoder.layers))} == {"int8"}
+    assert all(router.weights.format == "floats" for router in routers)
     with serving(model, load(miniature(model_type), "exact", dtype="float32")) as api:
         fields = asking(api, "Hello") | {"max_tokens": 1}
         ours, exact = (scores(api.chat(**fields, model=name)) for name in ("tiny", "exact"))

@@ -29,10 +29,10 @@ class WeightArena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
+    def take(self, size: int) -> Tensor:
+        """So many bytes of zeros."""
         assert size % _CACHE_LINE == 0
         if size > len(self._free):
             self._free = _map(max(size, _SLAB_BYTES), "MADV_HUGEPAGE")
         taken, self._free = self._free[:size], self._free[size:]
-        return taken.view(dtype).view(shape)
+        return taken

@@ -142,7 +142,7 @@ class NativeProgram(Program):
         ((width, inner),) = {(m.inputs, m.outputs) for m in ups} | {(m.outputs, m.inputs) for m in downs}
         assert len(up) == len(down) == routing.experts + routing.shared and inner > 0
         assert routing.chosen <= routing.experts and routing.experts % routing.groups == 0
-        assert all(m.weights.bias is None and m.weights.format == ups[0].weights.format for m in (*ups, *downs))
+        assert all(matrix.weights.bias is None for matrix in (*ups, *downs))
         counts = (routing.experts, routing.chosen, routing.shared, routing.groups, routing.chosen_groups)
         rules = (routing.sigmoid, routing.normalise, routing.gated_shared, routing.scale)
         self._program.add_experts(
@@ -207,10 +207,11 @@ class NativeKernels(Kernels):
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Matrix:
         weight, format = weight.to(self.dtype), self._format if weight.ndim == 2 else "floats"
-        matrix = PackedMatrix(self, pack(weight, bias, activation, format, self._arena))
+        matrix = PackedMatrix(self, pack(weight, bias, activation, format, self._arena.take))
         if format == "int16":
-            weight = weight.contiguous()
-            _native.convert_to_int16(self.instruction_set, weight.data_ptr(), matrix.spec, self.threads)
+            weight, room = weight.contiguous(), matrix.weights.memory
+            if not _native.convert_to_int16(self.instruction_set, weight.data_ptr(), matrix.spec, self.threads):
+                return PackedMatrix(self, pack(weight, bias, activation, "floats", lambda size: room[:size]))
         return matrix
 
     def kv_cache(self, heads: Heads, blocks: int) -> KVCache:

@@ -1,6 +1,7 @@
 """Lays weights out as the native kernels read them. csrc/ops.h describes the layout."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from manymodal.kernels.interface import Activation
-from manymodal.kernels.memory import WeightArena
 
 Format = Literal["floats", "int16", "int8"]
+Take = Callable[[int], Tensor]  # gives so many bytes
 
 SIDE = 16
 PANEL = 2 * SIDE
@@ -71,9 +72,7 @@ def _panels(outputs: int, activation: Activation) -> int:
     return math.ceil(outputs / (SIDE if activation == "swiglu" else PANEL))
 
 
-def pack(
-    weight: Tensor, bias: Tensor | None, activation: Activation, format: Format, arena: WeightArena
-) -> PackedWeights:
+def pack(weight: Tensor, bias: Tensor | None, activation: Activation, format: Format, take: Take) -> PackedWeights:
     """For int16 this only makes room, which the native code fills."""
     gated = activation == "swiglu"
     assert weight.ndim == 2 or (bias is None and activation == "none" and format == "floats")
@@ -82,23 +81,23 @@ def pack(
     if format == "int16":
         columns, steps = _panels(outputs, activation) * PANEL, round_up(inputs, _STREAMS * SIDE)
         size = columns * steps * torch.int16.itemsize + (columns + steps) * torch.float32.itemsize
-        memory = arena.take((size,), torch.uint8)
+        memory = take(size)
     else:
         memory = _lay_out(
-            pad(weight, 1, PANEL).flatten(0, 1) if weight.ndim == 3 else weight, groups, gated, format, arena
+            pad(weight, 1, PANEL).flatten(0, 1) if weight.ndim == 3 else weight, groups, gated, format, take
         )
     bias = None if bias is None else _into_panels(bias.float(), gated).contiguous()
     return PackedWeights(memory, bias, inputs, outputs, groups, format, activation)
 
 
-def _lay_out(weight: Tensor, groups: int, gated: bool, format: Format, arena: WeightArena) -> Tensor:
+def _lay_out(weight: Tensor, groups: int, gated: bool, format: Format, take: Take) -> Tensor:
     weight, scales = quantize(weight) if format == "int8" else (weight, torch.empty(len(weight), 0))
     # A word is a float32, or a pair of narrower steps that have to stay together.
     words = pad(weight, 1, _STREAMS * SIDE).contiguous().view(torch.int16 if format == "int8" else torch.int32)
     chunks = words.unflatten(1, (-1, _STREAMS, SIDE * weight.itemsize // words.itemsize))
     squares = _into_panels(chunks, gated).unflatten(0, (groups, -1)).permute(0, 2, 5, 1, 4, 6, 3)
     scales = _into_panels(scales, gated).permute(0, 3, 1, 2)
-    memory = arena.take((squares.nbytes + scales.nbytes,), torch.uint8)
+    memory = take(squares.nbytes + scales.nbytes)
     # [group, half, stream, panel, chunk in the stream, word, column], then [panel, run, half, column]
     memory[: squares.nbytes].view(words.dtype).view(squares.shape).copy_(squares)
     memory[squares.nbytes :].view(torch.float32).view(scales.shape).copy_(scales)

@@ -75,7 +75,8 @@ class WhisperDecoder:
         self._blocks_per_seat = blocks_for(longest)
         self._aligning = [[h for layer, h in aligning_heads if layer == i] for i in range(config.decoder_layers)]
         decoder = weights.under("model.decoder")
-        self._embedding = head = kernels.matrix(decoder.tensor("embed_tokens.weight", config.vocab_size, width))
+        storing = kernels if config.tie_word_embeddings else kernels.unquantized()
+        self._embedding = head = storing.matrix(decoder.tensor("embed_tokens.weight", config.vocab_size, width))
         if not config.tie_word_embeddings:
             head = kernels.matrix(weights.tensor("proj_out.weight", config.vocab_size, width))
         self._scale = width**0.5 if config.scale_embedding else 1.0

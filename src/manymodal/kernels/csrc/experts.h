@@ -18,8 +18,7 @@ struct Routing {
 
 struct Experts {
   Rows source, logits, target;
-  Linear up, down;  // shapes only: each expert has its own weights, and rows are set for each run
-  std::vector<const void*> up_weights, down_weights;
+  std::vector<Linear> up, down;  // by expert, all of one shape; their rows are set for each run
   Routing routing;
   // Kept with the operation, because a thread that lags may read it after later layers have routed.
   mutable int busy_count = 0;

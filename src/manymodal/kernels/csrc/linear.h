@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kLeadBytes = 768;
 
-// AVX2 multiplies twice as many int16 as floats at a time. AVX-512 has instructions for bfloat16 itself.
+// AVX2 multiplies twice as many int16 as floats at a time. The other sets gain less, or have bfloat16 products.
 constexpr bool kInt16IsFaster = kLanes == 8;
 
 // Calls `use` with a value of the type that the matrix is stored in.

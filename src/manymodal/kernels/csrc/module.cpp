@@ -29,10 +29,10 @@ static Linear linear_of(const MatrixSpec& matrix, const NormSpec& norm = {}) {
           groups, group_bytes, format,              norm_of(norm),      activation, false,   nullptr};
 }
 
-static std::vector<const void*> weights_of(const std::vector<MatrixSpec>& matrices) {
-  std::vector<const void*> weights;
-  for (const MatrixSpec& matrix : matrices) weights.push_back((const void*)std::get<0>(matrix));
-  return weights;
+static std::vector<Linear> linears_of(const std::vector<MatrixSpec>& matrices, const NormSpec& norm = {}) {
+  std::vector<Linear> linears;
+  for (const MatrixSpec& matrix : matrices) linears.push_back(linear_of(matrix, norm));
+  return linears;
 }
 
 static Routing routing_of(const RoutingSpec& spec) {
@@ -84,8 +84,8 @@ NB_MODULE(_native, m) {
       .def("add_experts",
            [](Program& self, RowsSpec source, RowsSpec logits, RowsSpec target, const std::vector<MatrixSpec>& up,
               const std::vector<MatrixSpec>& down, NormSpec norm, RoutingSpec routing) {
-             self.add(Experts{rows_of(source), rows_of(logits), rows_of(target), linear_of(up.at(0), norm),
-                              linear_of(down.at(0)), weights_of(up), weights_of(down), routing_of(routing)});
+             self.add(Experts{rows_of(source), rows_of(logits), rows_of(target), linears_of(up, norm), linears_of(down),
+                              routing_of(routing)});
            })
       .def("run", [](Program& self, int rows, const std::vector<SegmentSpec>& segments, uintptr_t cos, uintptr_t sin,
                      int pairs, uintptr_t query_scale, int threads) {
@@ -97,7 +97,7 @@ NB_MODULE(_native, m) {
     const Conversion* tasks = instruction_set(isa).to_int16;
     if (!tasks) throw nb::value_error("this instruction set has no int16 product");
     const nb::gil_scoped_release released;
-    convert(*tasks, (const void*)weights, linear_of(matrix), threads);
+    return convert(*tasks, (const void*)weights, linear_of(matrix), threads);
   });
 
   m.def("look_up", [](const std::string& isa, bool bfloat16, MatrixSpec matrix, const std::vector<int>& ids,

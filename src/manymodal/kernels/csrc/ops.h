@@ -105,7 +105,7 @@ struct Tasks {
 struct Conversion {
   void (*sum_magnitudes)(const void* weights, int inputs, Range rows, float* sums);
   void (*scale_inputs)(const Linear&, const float* mean_magnitudes);
-  void (*convert_panel)(const Linear&, const void* weights, int panel);
+  bool (*convert_panel)(const Linear&, const void* weights, int panel);  // says whether it was exact enough
 };
 
 struct InstructionSet {

@@ -125,7 +125,7 @@ void Program::execute(const Attention& op, Worker& worker) {
 }
 
 int Program::prepare(const Experts& op) {
-  const size_t count = (size_t)rows_ * op.routing.per_row(), widest = padded(std::max(op.up.inputs, op.down.inputs));
+  const size_t count = (size_t)rows_ * op.routing.per_row(), widest = padded(std::max(op.up[0].inputs, op.down[0].inputs));
   assignments_.reserve(op.routing, rows_);
   packed_.reserve(count * widest);
   expert_rows_.reserve(count * widest);
@@ -144,47 +144,50 @@ void Program::execute(const Experts& op, Worker& worker) {
   });
 
   // One buffer serves both layers, since a product packs its source before it writes its target.
-  const size_t stride = padded(std::max(op.up.inputs, op.down.inputs));
-  const auto run_layer = [&](const Linear& shape, const std::vector<const void*>& weights, bool gathers) {
-    multiply(worker, op.busy_count, shape.panels, [&](int index) {
+  const size_t stride = padded(std::max(op.up[0].inputs, op.down[0].inputs));
+  const auto run_layer = [&](const std::vector<Linear>& experts, bool gathers) {
+    multiply(worker, op.busy_count, experts[0].panels, [&](int index) {
       const Assignments::Busy& busy = assigned.busy[index];
-      Linear part = shape;
-      part.weight = weights[busy.expert];
+      Linear part = experts[busy.expert];
       part.target = {expert_rows_.data() + busy.first * stride, stride};
       part.source = gathers ? op.source : part.target;
       part.source_rows = gathers ? &assigned.row_at[busy.first] : nullptr;
       return Product{part, busy.count, busy.first};
     });
   };
-  run_layer(op.up, op.up_weights, true);
-  run_layer(op.down, op.down_weights, false);
+  run_layer(op.up, true);
+  run_layer(op.down, false);
 
   worker.share(rows_, [&](int row) {
     float* target = op.target.data + row * op.target.stride;
     for (int i = row * op.routing.per_row(); i < (row + 1) * op.routing.per_row(); i++) {
       const float *output = expert_rows_.data() + assigned.place[i] * stride, weight = assigned.weight[i];
-      for (int column = 0; column < op.down.outputs; column++) target[column] += weight * output[column];
+      for (int column = 0; column < op.down[0].outputs; column++) target[column] += weight * output[column];
     }
   });
 }
 
-void convert(const Conversion& tasks, const void* weights, const Linear& op, int threads) {
+bool convert(const Conversion& tasks, const void* weights, const Linear& op, int threads) {
   constexpr int kBands = 16;  // not one for each thread, or the result would depend on their number
   const int rows = op.outputs * (op.activation == Activation::swiglu ? 2 : 1);
   const size_t stride = padded(op.inputs);
   std::vector<float> sums(kBands * stride);
+  std::atomic<bool> is_exact_enough{true};
   run_team(threads, 3, [&](Worker& worker) {
     worker.share(kBands, [&](int band) {
       tasks.sum_magnitudes(weights, op.inputs, even_part(rows, kBands, band), &sums[band * stride]);
     });
     worker.share(1, [&](int) {
-      for (int band = 1; band < kBands; band++)
-        for (size_t i = 0; i < stride; i++) sums[i] += sums[band * stride + i];
+      for (size_t band = stride; band < sums.size(); band += stride)
+        for (size_t i = 0; i < stride; i++) sums[i] += sums[band + i];
       for (size_t i = 0; i < stride; i++) sums[i] /= rows;
       tasks.scale_inputs(op, sums.data());
     });
-    worker.share(op.panels, [&](int panel) { tasks.convert_panel(op, weights, panel); });
+    worker.share(op.panels, [&](int panel) {
+      if (!tasks.convert_panel(op, weights, panel)) is_exact_enough = false;
+    });
   });
+  return is_exact_enough;
 }
 
 std::vector<int> sample(const InstructionSet& isa, Rows logits, int vocabulary, const std::vector<Draw>& draws,

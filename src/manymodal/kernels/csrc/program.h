@@ -66,8 +66,8 @@ class Program {
   std::vector<Scratch> thread_scratch_;
 };
 
-// Fills `op`'s weights, which must be zeros, from bfloat16 ones.
-void convert(const Conversion& tasks, const void* weights, const Linear& op, int threads);
+// Fills `op`'s weights, which must be zeros, from bfloat16 ones. False if int16 does not hold them well enough.
+bool convert(const Conversion& tasks, const void* weights, const Linear& op, int threads);
 
 std::vector<int> sample(const InstructionSet& isa, Rows logits, int vocabulary, const std::vector<Draw>& draws,
                         int threads);

@@ -7,6 +7,9 @@
 namespace manymodal {
 namespace {
 
+// As a share of the length of one output's weights. Rounding numbers to bfloat16 moves them by about 2^-9.
+constexpr float kMostError = 0x1p-10f;
+
 // Reads `count` weights, which may be fewer than a vector's worth or none, and leaves the other lanes zero.
 ALWAYS_INLINE Vec load_some(const Bf16* from, int count) {
   Shorts bits = {};
@@ -28,19 +31,17 @@ inline void sum_magnitudes(const void* weights, int inputs, Range rows, float* s
       store(sums + i, load(sums + i) + magnitude(load_some((const Bf16*)weights + row * inputs + i, inputs - i)));
 }
 
+// By the mean and not the peak, since a model's few huge weights meet its hugest activations.
 inline void scale_inputs(const Linear& op, const float* mean_magnitudes) {
-  constexpr float kLeast = 0x1p-100f, kMost = 0x1p100f;
+  constexpr float kLeast = 0x1p-100f;
   float* scales = (float*)PackedPanel<int16_t>(op, 0).input_scales;
-  for (int i = 0; i < op.inputs; i++) {
-    const float mean = mean_magnitudes[i];
-    scales[i] = mean < kLeast ? kLeast : mean < kMost ? power_of_two_below(mean) : 1;
-  }
+  for (int i = 0; i < op.inputs; i++) scales[i] = mean_magnitudes[i] > kLeast ? power_of_two_below(mean_magnitudes[i]) : kLeast;
 }
 
-// `at(step)` gives a vector of one output's weights. NaN if any of them is not finite.
+// `at(step)` gives a vector of one output's weights.
 template <class At>
 ALWAYS_INLINE float output_scale(int depth, At at) {
-  Vec peaks = splat(1e-15f), poison = {};
+  Vec peaks = splat(1e-15f);
   float longest = 0;  // squared
   for (int start = 0; start < depth; start += kScaledSteps) {
     Vec squares = {};
@@ -49,32 +50,44 @@ ALWAYS_INLINE float output_scale(int depth, At at) {
       peaks = larger(peaks, magnitude(x)), squares = multiply_add(x, x, squares);
     }
     const float total = sum_of(squares);
-    longest = total > longest ? total : longest, poison += squares * 0.0f;
+    longest = total > longest ? total : longest;
   }
   const float by_peak = max_of(peaks) / kInt16Range, by_length = __builtin_sqrtf(longest) / kWeightLength;
-  return 2 * power_of_two_below(by_peak > by_length ? by_peak : by_length) + sum_of(poison);
+  return 2 * power_of_two_below(by_peak > by_length ? by_peak : by_length);
 }
 
-inline void convert_panel(const Linear& op, const void* weights, int index) {
+// False if rounding moved the weights too far, or they are not all finite.
+ALWAYS_INLINE bool convert_output(const Bf16* weights, int inputs, const PackedPanel<int16_t>& panel, int column) {
+  const int depth = ceil_div(inputs, kSide) * kSide;
+  const auto at = [&](int step) {
+    return load_some(weights + step, inputs - step) * inverse_of_power_of_two(load(panel.input_scales + step));
+  };
+  const float scale = ((float*)panel.scales)[column] = output_scale(depth, at);
+  Vec squares = {}, squared_errors = {};
+  for (int step = 0; step < depth; step += kLanes) {
+    const Vec units = at(step) * (1 / scale), unit = load(panel.input_scales + step) * scale;
+    const Vec weight = load_some(weights + step, inputs - step), error = weight - ((units + kRounder) - kRounder) * unit;
+    squares += weight * weight, squared_errors += error * error;
+    int16_t rounded[kLanes];
+    store_rounded(rounded, units);
+    int16_t* square = (int16_t*)panel.square(step / kSide, column / kSide);
+    UNROLL for (int i = 0; i < kLanes; i += 2)
+      memcpy(square + index_in_square<int16_t>(step % kSide + i, column % kSide), rounded + i, 2 * sizeof(int16_t));
+  }
+  const float squared_error = sum_of(squared_errors);
+  return squared_error == 0 || squared_error < kMostError * kMostError * sum_of(squares);
+}
+
+inline bool convert_panel(const Linear& op, const void* weights, int index) {
   const PackedPanel<int16_t> panel(op, index);
-  const int depth = ceil_div(op.inputs, kSide) * kSide;
   const bool gated = op.activation == Activation::swiglu;
   for (int column = 0; column < kPanel; column++) {
-    const int half = column / kSide, output = gated ? index * kSide + column % kSide : index * kPanel + column;
-    if (output >= op.outputs) continue;
-    const Bf16* row = (const Bf16*)weights + (size_t)(output + gated * half * op.outputs) * op.inputs;
-    const auto at = [&](int step) {
-      return load_some(row + step, op.inputs - step) * inverse_of_power_of_two(load(panel.input_scales + step));
-    };
-    const float scale = ((float*)panel.scales)[column] = output_scale(depth, at);
-    for (int step = 0; step < depth; step += kLanes) {
-      int16_t rounded[kLanes];
-      store_rounded(rounded, at(step) * (1 / scale));
-      int16_t* square = (int16_t*)panel.square(step / kSide, half);
-      UNROLL for (int i = 0; i < kLanes; i += 2)
-        memcpy(square + index_in_square<int16_t>(step % kSide + i, column % kSide), rounded + i, 2 * sizeof(int16_t));
-    }
+    const int output = gated ? index * kSide + column % kSide : index * kPanel + column;
+    const size_t row = output + (gated && column >= kSide ? op.outputs : 0);
+    if (output < op.outputs && !convert_output((const Bf16*)weights + row * op.inputs, op.inputs, panel, column))
+      return false;
   }
+  return true;
 }
 
 constexpr Conversion kToInt16 = {sum_magnitudes, scale_inputs, convert_panel};
