@@ -25,6 +25,7 @@ class Reply:
     text: str
     tokens: int
     prompt_tokens: int  # 0 unless usage was asked for
+    cached_tokens: int
     sent_at: float
     pieces_at: list[float]
     ended_at: float
@@ -58,7 +59,7 @@ class Client:
         body |= {"temperature": 0.7, "top_p": 0.95, **fields}
         if self.asks_usage:
             body["stream_options"] = {"include_usage": True}
-        pieces, stamps, prompt_tokens = [], [], 0
+        pieces, stamps, prompt_tokens, cached_tokens = [], [], 0, 0
         sent_at = time.perf_counter()
         async with self.http.stream("POST", "chat/completions", json=body) as response:
             if response.is_error:
@@ -71,13 +72,14 @@ class Client:
                     raise RuntimeError(f"the stream ended in an error: {chunk['error']}")
                 if self.asks_usage and chunk.get("usage"):
                     prompt_tokens = chunk["usage"]["prompt_tokens"]
+                    cached_tokens = chunk["usage"]["prompt_tokens_details"]["cached_tokens"]
                 for choice in chunk.get("choices") or []:
                     if piece := choice["delta"].get("content"):
                         pieces.append(piece)
                         stamps.append(time.perf_counter())
         ended_at, text = time.perf_counter(), "".join(pieces)
         tokens = len(self.tokenizer.encode(text, add_special_tokens=False).ids)
-        return Reply(text, tokens, prompt_tokens, sent_at, stamps, ended_at)
+        return Reply(text, tokens, prompt_tokens, cached_tokens, sent_at, stamps, ended_at)
 
     async def logprobs(self, text: str) -> list[float]:
         """Of each token after the first."""

@@ -19,6 +19,7 @@ class DecoderCost:
     """Of a Llama."""
 
     body: int  # the weights of the layers' matrices
+    last_feed_forward: int  # of those; only a prompt's last token needs it
     head: int
     cached_bytes: int  # for each token
     attention_operations: int  # for each pair of tokens
@@ -28,18 +29,23 @@ class DecoderCost:
         width, layers, heads = config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]
         size = config.get("head_dim") or width // heads
         queries, keys = heads * size, config["num_key_value_heads"] * size
-        layer = width * (2 * queries + 2 * keys + 3 * config["intermediate_size"])
-        return cls(layers * layer, width * config["vocab_size"], 2 * keys * layers * VALUE_BYTES, 4 * queries * layers)
+        feed_forward = 3 * width * config["intermediate_size"]
+        body = layers * (width * (2 * queries + 2 * keys) + feed_forward)
+        return cls(
+            body, feed_forward, width * config["vocab_size"], 2 * keys * layers * VALUE_BYTES, 4 * queries * layers
+        )
 
     @property
     def weight_bytes(self) -> int:
         return (self.body + self.head) * VALUE_BYTES
 
-    def _prefill_operations(self, tokens: float, cached: float = 0) -> float:
-        return tokens * (2 * self.body + self.attention_operations * (cached + tokens / 2)) + 2 * self.head
+    def _prefill_operations(self, prompt: float, cached: float) -> float:
+        each = 2 * (self.body - self.last_feed_forward) + self.attention_operations * (cached + prompt) / 2
+        return (prompt - cached) * each + 2 * (self.last_feed_forward + self.head)
 
-    def first_token_s(self, machine: Ceilings, tokens: float, cached: float = 0) -> float:
-        return machine.seconds(self.weight_bytes + cached * self.cached_bytes, self._prefill_operations(tokens, cached))
+    def first_token_s(self, machine: Ceilings, prompt: float, cached: float) -> float:
+        """`cached` of the prompt's tokens need no work."""
+        return machine.seconds(self.weight_bytes + cached * self.cached_bytes, self._prefill_operations(prompt, cached))
 
     def step_s(self, machine: Ceilings, context: float, users: int = 1) -> float:
         operations = users * (2 * (self.body + self.head) + self.attention_operations * context)
@@ -48,9 +54,9 @@ class DecoderCost:
     def decode_rate(self, machine: Ceilings, prompt: float, output: float) -> float:
         return 1 / self.step_s(machine, prompt + output / 2)
 
-    def throughput(self, machine: Ceilings, users: int, prompt: float, output: float) -> float:
+    def throughput(self, machine: Ceilings, users: int, prompt: float, cached: float, output: float) -> float:
         """With the prompts read in one pass, and then every step full."""
-        reading = machine.seconds(self.weight_bytes, users * self._prefill_operations(prompt))
+        reading = machine.seconds(self.weight_bytes, users * self._prefill_operations(prompt, cached))
         return users * output / (reading + (output - 1) * self.step_s(machine, prompt + output / 2, users))
 
 

@@ -47,7 +47,6 @@ class TextModel:
     auto_class = "AutoModelForCausalLM"
 
     def __init__(self, folder: str, dtype: str) -> None:
-        self.folder = folder
         self.tokenizer = tf.PreTrainedTokenizerFast.from_pretrained(folder, padding_side="left")
         self.model = _load(getattr(tf, self.auto_class), folder, getattr(torch, dtype))
         # With no end token, every reply runs to its limit.
@@ -88,8 +87,12 @@ class VisionModel(TextModel):
 
     auto_class = "AutoModelForImageTextToText"
 
+    def __init__(self, folder: str, dtype: str) -> None:
+        super().__init__(folder, dtype)
+        self.processor = tf.Qwen2VLImageProcessorPil.from_pretrained(folder)
+
     def _media_inputs(self, messages: list[Json]) -> Json:
-        processor, pad = tf.Qwen2VLImageProcessorPil.from_pretrained(self.folder), "<|image_pad|>"
+        processor, pad = self.processor, "<|image_pad|>"
         pictures = processor([_picture(message["content"][0]) for message in messages], return_tensors="pt")
         counts = (pictures["image_grid_thw"].prod(1) // processor.merge_size**2).tolist()
         turns = [message | {"content": [{"type": "image"}, message["content"][1]]} for message in messages]

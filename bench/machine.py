@@ -43,7 +43,8 @@ MACHINE = Contender("machine", lambda: [_probe()])
 
 def ceilings(run: Run) -> Ceilings:
     """The best measured between that run's own rounds, since a busy neighbour can only lower them."""
-    best = (max(run.by_round(MACHINE.name, figure).values(), default=math.nan) for figure in ("read_gb_s", "gflops"))
+    probes = [sample["figures"] for sample in run.samples if sample["contender"] == MACHINE.name]
+    best = (max((probe[figure] for probe in probes), default=math.nan) for figure in ("read_gb_s", "gflops"))
     return Ceilings(*(1e9 * value for value in best))
 
 

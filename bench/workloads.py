@@ -19,6 +19,7 @@ def token_counts(workload: str, replies: Sequence[Reply]) -> Figures:
         return {}
     return {
         f"{workload}_prompt_tokens": fmean(reply.prompt_tokens for reply in replies),
+        f"{workload}_cached_tokens": fmean(reply.cached_tokens for reply in replies),
         f"{workload}_output_tokens": fmean(reply.tokens for reply in replies),
     }
 

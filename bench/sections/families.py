@@ -95,6 +95,7 @@ async def _share_of_bandwidth(family: str, client: Client) -> Figures:
 async def _decode_only(client: Client) -> Figures:
     """With the shortest of prompts, since emulated bfloat16 reads one slowly."""
     tokens = _OUTPUT_TOKENS // 2
+    await _through_generate(client, [user(words(1))], 2)  # to warm up
     one = await _through_generate(client, [user(words(1))], tokens)
     return {"decode_tok_s": (tokens - 1) / (one.total_s - one.first_token_s)}
 

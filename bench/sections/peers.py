@@ -63,8 +63,8 @@ def _ours_afresh(server: Server, choices: Choices) -> Iterator[Figures]:
             with server.resident_sizes() as sizes:
                 figures = server.run(crowd)
             yield figures | {"crowd_peak_mb": max(sizes) / 1e6}
-        for name in choices.among("solo", "document"):
-            yield server.run(STANDARD[name])
+        if choices.among("document"):
+            yield server.run(STANDARD["document"])
     server.stop()
 
 
@@ -78,10 +78,13 @@ def _line_up(choices: Choices, model: Path) -> Iterator[Contender]:
     def serving(name: str, server: Server, *workloads: str) -> Contender:
         return server.contender(name, *(STANDARD[workload] for workload in choices.among(*workloads)))
 
+    yield MACHINE
     yield Contender(OURS, partial(_ours_afresh, contenders.manymodal(model), choices))
-    if choices.among("solo"):
+    if choices.among("solo"):  # guessed tokens would pass the memory limit, and llama.cpp's bare rate has none
+        yield serving(OURS, contenders.manymodal(model, "--no-speculation"), "solo")
         yield Contender("llama.cpp", partial(contenders.llama_cpp_solo, choices.text_model))
     yield serving("vllm", contenders.vllm(model), "solo", "crowd", "document")
+    yield MACHINE
     yield serving("transformers", contenders.transformers(model, batching=True), "crowd", "document")
     if choices.among("start"):
         yield Contender("transformers", partial(_start_only, contenders.transformers(model)))
@@ -102,30 +105,31 @@ def measure(recorder: Recorder) -> None:
     facts["pytorch_dtype"] = PYTORCH_DTYPE
     if choices.among("vision"):
         facts["vision_config"] = read_config(download(VISION_MODEL))
-    recorder.alternate([MACHINE, *(entry for entry in _line_up(choices, model) if entry.name in (OURS, *peers))])
+    recorder.alternate([entry for entry in _line_up(choices, model) if entry.name in (MACHINE.name, OURS, *peers)])
 
 
 def _limits(run: Run) -> Figures:
     """The best figures that the machine allows, for the tokens that were really sent and generated."""
     machine, text = ceilings(run), DecoderCost.of(run.facts["config"])
 
-    def counts(workload: str) -> tuple[float, float]:
-        return run.median(OURS, f"{workload}_prompt_tokens"), run.median(OURS, f"{workload}_output_tokens")
+    def prompt_of(workload: str) -> tuple[float, float]:
+        return run.median(OURS, f"{workload}_prompt_tokens"), run.median(OURS, f"{workload}_cached_tokens")
 
     def follow_up_ms(cost: DecoderCost, workload: str) -> float:
-        cached = sum(counts(workload))
-        return 1e3 * cost.first_token_s(machine, counts(f"{workload}_follow_up")[0] - cached, cached)
+        known = prompt_of(workload)[0] + run.median(OURS, f"{workload}_output_tokens")
+        return 1e3 * cost.first_token_s(machine, prompt_of(f"{workload}_follow_up")[0], known)
 
+    solo_output, crowd_output = (run.median(OURS, f"{workload}_output_tokens") for workload in ("solo", "crowd"))
     limits = {
-        "solo_tok_s": text.decode_rate(machine, *counts("solo")),
-        "crowd_tok_s": text.throughput(machine, CROWD_USERS, *counts("crowd")),
-        "document_first_token_ms": 1e3 * text.first_token_s(machine, counts("document")[0]),
+        "solo_tok_s": text.decode_rate(machine, prompt_of("solo")[0], solo_output),
+        "crowd_tok_s": text.throughput(machine, CROWD_USERS, *prompt_of("crowd"), crowd_output),
+        "document_first_token_ms": 1e3 * text.first_token_s(machine, *prompt_of("document")),
         "document_follow_up_ms": follow_up_ms(text, "document"),
     }
     if config := run.facts.get("vision_config"):
-        decoder, prompt = DecoderCost.of(config["text_config"]), counts("vision")[0]
-        tower_s = picture_operations(config, prompt) / machine.flops
-        limits["vision_first_token_ms"] = 1e3 * (tower_s + decoder.first_token_s(machine, prompt))
+        decoder, prompt = DecoderCost.of(config["text_config"]), prompt_of("vision")
+        tower_s = picture_operations(config, prompt[0]) / machine.flops
+        limits["vision_first_token_ms"] = 1e3 * (tower_s + decoder.first_token_s(machine, *prompt))
         limits["vision_follow_up_ms"] = follow_up_ms(decoder, "vision")
     return limits
 
@@ -170,8 +174,9 @@ def report(run: Run) -> str:
     headings = ["Figure", OURS, *PEER_NAMES, "Against", *JUDGED, "Limit", "Share of it"]
     weights, cache, spare = _memory_allowance(run)
     notes = [
-        f"{run.facts['model']}, and {VISION_MODEL} for `vision`. llama.cpp's figure is its bare decode rate.",
-        f"vLLM and transformers run in {run.facts['pytorch_dtype']}, their faster type here; the others in bfloat16.",
+        f"{run.facts['model']}, and {VISION_MODEL} for `vision`.",
+        "In `solo` our speculation is off, and llama.cpp's figure is its bare decode rate.",
+        f"vLLM and transformers run in {run.facts['pytorch_dtype']}, in which they read prompts faster here.",
         f"Limits are from {machine.bytes_a_second / 1e9:.1f} GB/s and {machine.flops / 1e9:.0f} GFLOPS.",
     ]
     if not math.isnan(cache):

@@ -29,6 +29,7 @@ async def _together(users: int, client: Client) -> Figures:
         f"users_{users}_each_tok_s": median((_OUTPUT_TOKENS - 1) / reply.decode_s for reply in replies),
         f"users_{users}_first_token_s": median(reply.first_token_s for reply in replies),
         f"users_{users}_prompt_tokens": median(reply.prompt_tokens for reply in replies),
+        f"users_{users}_cached_tokens": median(reply.cached_tokens for reply in replies),
     }
 
 
@@ -39,6 +40,7 @@ async def _long_prompt(tokens: int, client: Client) -> Figures:
         f"context_{tokens}_tok_s": (_OUTPUT_TOKENS - 1) / reply.decode_s,
         f"context_{tokens}_first_token_s": reply.first_token_s,
         f"context_{tokens}_prompt_tokens": reply.prompt_tokens,
+        f"context_{tokens}_cached_tokens": reply.cached_tokens,
     }
 
 
@@ -46,24 +48,25 @@ def measure(recorder: Recorder) -> None:
     model = download(recorder.choices.text_model)
     recorder.run.facts["config"] = read_config(model)
     workloads = [partial(_together, users) for users in _USERS] + [partial(_long_prompt, size) for size in _CONTEXTS]
-    recorder.alternate([MACHINE, manymodal(model, "--no-speculation").contender(OURS, *workloads)])
+    recorder.alternate([MACHINE, manymodal(model, "--no-speculation").contender(OURS, *workloads), MACHINE])
 
 
 def report(run: Run) -> str:
     machine, cost = ceilings(run), DecoderCost.of(run.facts["config"])
 
     def figures(prefix: str) -> list[float]:
-        return [run.median(OURS, f"{prefix}_{name}") for name in ("prompt_tokens", "first_token_s", "tok_s")]
+        names = ("prompt_tokens", "cached_tokens", "first_token_s", "tok_s")
+        return [run.median(OURS, f"{prefix}_{name}") for name in names]
 
     by_users, by_context = [], []
     for users in _USERS:
-        prompt, first, rate = figures(f"users_{users}")
-        share = rate / cost.throughput(machine, users, prompt, _OUTPUT_TOKENS)
+        prompt, cached, first, rate = figures(f"users_{users}")
+        share = rate / cost.throughput(machine, users, prompt, cached, _OUTPUT_TOKENS)
         each = run.median(OURS, f"users_{users}_each_tok_s")
         by_users.append([str(users), number(rate), percent(share), number(each), number(first)])
     for size in _CONTEXTS:
-        prompt, first, rate = figures(f"context_{size}")
-        reading = [number(first), percent(cost.first_token_s(machine, prompt) / first)]
+        prompt, cached, first, rate = figures(f"context_{size}")
+        reading = [number(first), percent(cost.first_token_s(machine, prompt, cached) / first)]
         decoding = [number(rate), percent(rate / cost.decode_rate(machine, prompt, _OUTPUT_TOKENS))]
         by_context.append([number(prompt), *reading, *decoding])
     share_heading = "Share of the limit"
