@@ -13,7 +13,7 @@ import time
 
 from llama_cpp import Llama  # type: ignore[import-not-found]
 
-PROMPT_TOKENS, NEW_TOKENS, BF16 = 60, 128, 30
+PROMPT_TOKENS, NEW_TOKENS = 60, 128
 
 
 def decode_rate(model: Llama) -> float:
@@ -27,5 +27,6 @@ def decode_rate(model: Llama) -> float:
 
 if __name__ == "__main__":
     cores = len(os.sched_getaffinity(0))
-    model = Llama(sys.argv[1], n_threads=cores, n_threads_batch=cores, type_k=BF16, type_v=BF16, verbose=False)
+    # Flash attention over its default float16 cache is a little faster than a bfloat16 cache.
+    model = Llama(sys.argv[1], n_threads=cores, n_threads_batch=cores, flash_attn=True, verbose=False)
     print(json.dumps({"solo_tok_s": round(statistics.median(decode_rate(model) for _ in range(4)), 1)}))
