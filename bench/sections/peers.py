@@ -57,7 +57,6 @@ _PANELS = {
 def _ours_afresh(server: Server, choices: Choices) -> Iterator[Figures]:
     """Started anew in each round, so that what earlier rounds left in the cache is not counted as `crowd`'s memory."""
     with server.awake():
-        yield server.time_first_answer()
         server.run(warm_up)
         if choices.among("crowd"):
             with server.resident_sizes() as sizes:
@@ -69,9 +68,12 @@ def _ours_afresh(server: Server, choices: Choices) -> Iterator[Figures]:
 
 
 def _start_only(server: Server) -> Iterator[Figures]:
-    with server.awake():
-        yield server.time_first_answer()
-    server.stop()
+    """The second of two starts, so that every server finds its code and weights in the page cache."""
+    for _ in range(2):
+        with server.awake():
+            figures = server.time_first_answer()
+        server.stop()
+    yield figures
 
 
 def _line_up(choices: Choices, model: Path) -> Iterator[Contender]:
@@ -79,7 +81,8 @@ def _line_up(choices: Choices, model: Path) -> Iterator[Contender]:
         return server.contender(name, *(STANDARD[workload] for workload in choices.among(*workloads)))
 
     yield MACHINE
-    yield Contender(OURS, partial(_ours_afresh, contenders.manymodal(model), choices))
+    if choices.among("crowd", "document"):
+        yield Contender(OURS, partial(_ours_afresh, contenders.manymodal(model), choices))
     if choices.among("solo"):  # guessed tokens would pass the memory limit, and llama.cpp's bare rate has none
         yield serving(OURS, contenders.manymodal(model, "--no-speculation"), "solo")
         yield Contender("llama.cpp", partial(contenders.llama_cpp_solo, choices.text_model))
@@ -87,6 +90,7 @@ def _line_up(choices: Choices, model: Path) -> Iterator[Contender]:
     yield MACHINE
     yield serving("transformers", contenders.transformers(model, batching=True), "crowd", "document")
     if choices.among("start"):
+        yield Contender(OURS, partial(_start_only, contenders.manymodal(model)))
         yield Contender("transformers", partial(_start_only, contenders.transformers(model)))
     if choices.among("vision"):
         yield serving(OURS, contenders.manymodal(download(VISION_MODEL)), "vision")

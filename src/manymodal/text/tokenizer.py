@@ -24,6 +24,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 BYTE_OF = _byte_level_alphabet()
+_ALPHABET = frozenset(BYTE_OF)
 
 
 def utf8_stream() -> codecs.IncrementalDecoder:
@@ -93,8 +94,8 @@ class Tokenizer:
             spelling = self.pretrained.convert_ids_to_tokens(token_id) if token_id < len(self.pretrained) else None
         if spelling is None:  # embeddings often have more rows than the tokenizer has tokens
             return b""
-        if self._byte_level and all(char in BYTE_OF for char in spelling):
-            return bytes(BYTE_OF[char] for char in spelling)
+        if self._byte_level and _ALPHABET.issuperset(spelling):
+            return bytes(map(BYTE_OF.__getitem__, spelling))
         if byte := _BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(byte[1])
         return self._decode([*after, token_id]).removeprefix(self._decode(after)).encode()
