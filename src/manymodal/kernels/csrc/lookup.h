@@ -1,6 +1,6 @@
 // Reads a row of weights back out of a packed matrix.
 #pragma once
-#include "linear.h"
+#include "operands.h"
 
 namespace manymodal {
 namespace {

@@ -123,8 +123,10 @@ void multiply_fixed(const Left<Stored>* left, int chunks, Locate square_at, Keep
         add_pair(sums, left + chunk * Height * kSide, squares, even);
       }
     }
-    UNROLL for (int row = 0; row < Height; row++) UNROLL for (int v = 0; v < kWidth; v++)
-      keep(((first + v / kSideVecs) * Height + row) * kSide + v % kSideVecs * kLanes, row, first * kSide + v * kLanes, sums[row][v]);
+    UNROLL for (int row = 0; row < Height; row++) UNROLL for (int v = 0; v < kWidth; v++) {
+      const int column = first * kSide + v * kLanes;
+      keep(((first + v / kSideVecs) * Height + row) * kSide + v % kSideVecs * kLanes, row, column, sums[row][v]);
+    }
   }
 }
 

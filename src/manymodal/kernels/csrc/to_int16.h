@@ -2,7 +2,7 @@
 // Inputs are scaled until their weights are alike in size. An input with tiny weights and huge activations,
 // which language models do have, would otherwise lose its own digits and cost its neighbours theirs.
 #pragma once
-#include "linear.h"
+#include "operands.h"
 
 namespace manymodal {
 namespace {
@@ -35,7 +35,8 @@ inline void sum_magnitudes(const void* weights, int inputs, Range rows, float* s
 inline void scale_inputs(const Linear& op, const float* mean_magnitudes) {
   constexpr float kLeast = 0x1p-100f;
   float* scales = (float*)PackedPanel<int16_t>(op, 0).input_scales;
-  for (int i = 0; i < op.inputs; i++) scales[i] = mean_magnitudes[i] > kLeast ? power_of_two_below(mean_magnitudes[i]) : kLeast;
+  for (int i = 0; i < op.inputs; i++)
+    scales[i] = mean_magnitudes[i] > kLeast ? power_of_two_below(mean_magnitudes[i]) : kLeast;
 }
 
 // `at(step)` gives a vector of one output's weights.
