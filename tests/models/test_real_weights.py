@@ -98,9 +98,9 @@ def test_smollm_answers_a_question():
 
 def test_smolvlm_names_the_colour_and_shape():
     with serving(load(downloaded(SMOL_VISION))) as api:
-        for colour, shape, detail in [("red", "circle", "auto"), ("blue", "square", "low")]:
+        for colour, shape in [("red", "circle"), ("blue", "square")]:
             question = {"type": "text", "text": "Describe this picture."}
-            answer = streamed(api, [image_part(drawing(colour, shape), detail=detail), question])
+            answer = streamed(api, [image_part(drawing(colour, shape)), question])
             assert colour in answer and shape in answer, answer
 
 
