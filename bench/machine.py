@@ -6,11 +6,11 @@ import os
 import platform
 import re
 import subprocess
-import tempfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from bench.folders import HERE
+from bench.folders import CACHE, HERE
 from bench.results import Figures, Run
 from bench.rounds import Contender
 
@@ -25,13 +25,18 @@ class Ceilings:
         return max(read_bytes / self.bytes_a_second, operations / self.flops)
 
 
-def _probe(*arguments: str) -> Figures:
+@cache
+def _probe_program() -> Path:
     native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
-    with tempfile.TemporaryDirectory() as folder:
-        program = Path(folder) / "limits"
-        flags = ["-O3", native, "-ffp-contract=fast", "-fopenmp"]
-        subprocess.run([os.environ.get("CC", "cc"), *flags, HERE / "limits.c", "-o", program, "-lm"], check=True)
-        return json.loads(subprocess.check_output([program, *arguments], env={**os.environ, "OMP_PROC_BIND": "true"}))
+    flags, program = ["-O3", native, "-ffp-contract=fast", "-fopenmp"], CACHE / "limits"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    subprocess.run([os.environ.get("CC", "cc"), *flags, HERE / "limits.c", "-o", program, "-lm"], check=True)
+    return program
+
+
+def _probe(*arguments: str) -> Figures:
+    environment = {**os.environ, "OMP_PROC_BIND": "true"}
+    return json.loads(subprocess.check_output([_probe_program(), *arguments], env=environment))
 
 
 def read_gb_s() -> float:
