@@ -2,7 +2,7 @@ PYTHON ?= $(or $(shell for p in python3 python3.13 python3.12 python3.11 python;
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done), \
 	$(error Python 3.11 or newer was not found; name it with PYTHON=/path/to/python))
 BIN := .venv/bin
-SOURCES := pyproject.toml constraints.txt $(wildcard src/manymodal/kernels/csrc/*)
+SOURCES := pyproject.toml constraints.txt $(wildcard src/manymodal/backends/cpu/csrc/*)
 
 .PHONY: run test test-asan test-vllm lint bench peers
 

@@ -13,4 +13,4 @@ if [ -n "${TORCH_INDEX:-}" ]; then
 fi
 $pip -c "$constraints" ".${2:+[$2]}"
 # Without a compiler the install would succeed with the slow kernels, which an image must not.
-"$1/bin/python" -c "import manymodal.kernels.native"
+"$1/bin/python" -c "import manymodal.backends.cpu.backend"

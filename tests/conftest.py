@@ -4,9 +4,9 @@ import pytest
 from hypothesis import settings
 
 from manymodal.core.checkpoint import Checkpoint
-from manymodal.families.base import FamilyOptions
+from manymodal.families.chat import FamilyOptions
 from manymodal.families.registry import family_for
-from manymodal.runtime.served import ServedModel
+from manymodal.serving.pipeline import ServedModel
 from tests.support import miniatures
 from tests.support.running import load, loaded
 from tests.support.scripted import ScriptedEngine

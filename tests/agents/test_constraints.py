@@ -13,10 +13,10 @@ import jsonschema
 import pydantic
 import pytest
 
+from manymodal.constraints import compiler
 from manymodal.core.prompt import Prompt
 from manymodal.dialects.chat_request import ChatBody
 from manymodal.families.registry import FAMILIES
-from manymodal.text.constraints import compiler
 from tests.models.test_conformance import PARTS
 from tests.support import miniatures, tokenizers
 from tests.support.http import content, error_of, serving, user

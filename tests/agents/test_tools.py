@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from manymodal.text.calls.deepseek import marker
+from manymodal.parsing.calls.deepseek import marker
 from tests.support import miniatures, tokenizers
 from tests.support.http import content, error_of, serving, user
 from tests.support.outside import shared

@@ -16,7 +16,7 @@ import psutil
 import pytest
 import yaml
 
-from manymodal.runtime.configure import settings_from_values
+from manymodal.config.configure import settings_from_values
 from tests.support.http import user
 from tests.support.pictures import drawing, image_part
 from tests.support.running import wait_until

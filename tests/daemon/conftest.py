@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from manymodal.runtime.engine_loading import EngineLoader
+from manymodal.loading.chat import EngineLoader
 
 
 class Loads:

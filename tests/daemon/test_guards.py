@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from manymodal.core import limits
-from manymodal.runtime import hub
+from manymodal.loading import hub
 from manymodal.server import bodies, generation, outbox
 from tests.protocol.test_failures import ENDLESS
 from tests.support.http import CHAT, COMPLETIONS, error_of, serving, user

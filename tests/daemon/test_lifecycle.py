@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from manymodal.engines.turns import Turns
+from manymodal.config.settings import ModelEntry, Settings
+from manymodal.engines.time_sharing import Turns
 from manymodal.families.registry import FAMILIES
-from manymodal.runtime.settings import ModelEntry, Settings
-from manymodal.runtime.source import ModelSource
+from manymodal.loading.source import ModelSource
 from manymodal.server import generation
 from tests.protocol.test_failures import ENDLESS, slowed
 from tests.support.http import content, data_events, error_of, serving_on_demand, user
@@ -247,7 +247,7 @@ def test_when_a_worker_dies_its_requests_fail_health_shows_it_and_it_comes_back(
 
 def test_turns_share_time_rather_than_steps(monkeypatch):
     turns, now, used = Turns(), [0.0], {1: 0, 10: 0}
-    monkeypatch.setattr("manymodal.engines.turns.time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr("manymodal.engines.time_sharing.time", type("Clock", (), {"monotonic": lambda: now[0]}))
 
     def work(step):
         while now[0] < 1000:

@@ -10,7 +10,7 @@ from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 from manymodal.core.errors import LoadError
-from manymodal.runtime import hub
+from manymodal.loading import hub
 from tests.support import miniatures
 from tests.support.running import load
 

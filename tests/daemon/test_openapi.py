@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis.errors import Unsatisfiable
 from schemathesis.checks import not_a_server_error
 
-from manymodal.runtime.settings import ModelEntry
+from manymodal.config.settings import ModelEntry
 from tests.support.http import serving_on_demand
 
 EXAMPLES = int(os.environ.get("SCHEMATHESIS_EXAMPLES", 12))

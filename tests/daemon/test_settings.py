@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from manymodal.config.configure import load_settings
 from manymodal.core.errors import LoadError
-from manymodal.runtime.configure import load_settings
 
 
 @pytest.fixture

@@ -14,10 +14,10 @@ import httpx
 import psutil
 import pytest
 
+from manymodal.config.settings import ModelEntry
 from manymodal.engines.batched.runner import Runner
-from manymodal.runtime import hardware
-from manymodal.runtime.engine_loading import EngineLoader
-from manymodal.runtime.settings import ModelEntry
+from manymodal.loading import hardware
+from manymodal.loading.chat import EngineLoader
 from tests.support.http import CHAT, content, data_events, deltas, serving_on_demand, user
 from tests.support.pictures import drawing, image_part
 from tests.support.running import wait_until
@@ -136,12 +136,12 @@ def test_every_request_ends_rightly_and_nothing_leaks(miniature, monkeypatch, ca
         hardware.release_memory()
         outcomes, resident = asyncio.run(storm(api, cases))
 
-        wait_until(lambda: api.in_flight == 0 and all(slot.state in ("loaded", "unloaded") for slot in api.catalog))
-        for slot in api.catalog:
-            assert (slot.users, slot.waiters) == (0, {})
-            wait_until(lambda slot=slot: not slot.model or slot.model.engine.load().cache_blocks_used == 0)
+        wait_until(lambda: api.in_flight == 0 and all(hosted.state in ("loaded", "unloaded") for hosted in api.catalog))
+        for hosted in api.catalog:
+            assert (hosted.users, hosted.waiters) == (0, {})
+            wait_until(lambda hosted=hosted: not hosted.model or hosted.model.engine.load().cache_blocks_used == 0)
         assert api.http.get("/ready").status_code == 200
-        loads = sum(slot.loads["ok"] for slot in api.catalog)
+        loads = sum(hosted.loads["ok"] for hosted in api.catalog)
     quarter = len(resident) // 4
     early, late = statistics.median(resident[quarter : 2 * quarter]), statistics.median(resident[-quarter:])
     print(f"{dict(outcomes)}; {loads} loads; resident MiB in the second quarter {early}, in the last {late}")

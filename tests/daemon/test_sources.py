@@ -5,7 +5,7 @@ import modelscope
 import pytest
 
 from manymodal.core.errors import LoadError
-from manymodal.runtime import hub
+from manymodal.loading import hub
 from tests.support.outside import SMOL_TEXT, downloaded
 from tests.support.running import load
 

@@ -15,7 +15,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from manymodal import InvalidRequest, LoadError, Model
-from manymodal.nn.encoders.bert import BertEncoder
+from manymodal.families.embedding.bert import BertEncoder
 from tests.support.http import error_of, serving_on_demand, user, validate
 from tests.support.outside import downloaded
 from tests.support.running import load, wait_until

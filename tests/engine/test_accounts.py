@@ -7,12 +7,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from manymodal.backends.ops import blocks_for
 from manymodal.core.prompt import MediaSpan, Prompt
-from manymodal.engines.batched.blocks import BlockPool
-from manymodal.engines.batched.drafts import Drafter
+from manymodal.engines.batched.cache import BlockPool
+from manymodal.engines.batched.proposers import Drafter
 from manymodal.engines.batched.scheduler import Scheduler, StepLimits
 from manymodal.engines.batched.sequence import Sequence
-from manymodal.kernels.interface import blocks_for
 
 LIMITS = StepLimits(sequences=4, prefill_tokens=40, prefill_tokens_beside_streams=20, rows_with_drafts=9)
 CONTEXT = 96

@@ -7,11 +7,11 @@ import psutil
 import pytest
 import torch
 
+from manymodal.backends.choose import choose_kernels
+from manymodal.backends.ops import Attention, Heads, Segment
 from manymodal.core.prompt import MediaSpan
 from manymodal.core.request import RawPrompt
 from manymodal.engines.batched.media_cache import MediaCache
-from manymodal.kernels.choose import choose_kernels
-from manymodal.kernels.interface import Attention, Heads, Segment
 from tests.support.oracle import our_chat
 from tests.support.outside import unavailable
 from tests.support.pictures import drawing

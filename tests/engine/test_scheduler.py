@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from manymodal.core.prompt import MediaSpan, Prompt
-from manymodal.engines.batched.blocks import BlockPool
+from manymodal.engines.batched.cache import BlockPool
 from manymodal.engines.batched.scheduler import Scheduler, StepLimits
 from manymodal.engines.batched.sequence import Sequence
 

@@ -7,7 +7,7 @@ import pytest
 
 from manymodal.core.errors import GenerationFailed
 from manymodal.core.request import RawPrompt
-from manymodal.engines.batched.drafts import Drafter
+from manymodal.engines.batched.proposers import Drafter
 from manymodal.families.registry import FAMILIES
 from tests.models.test_conformance import asking
 from tests.support.http import serving

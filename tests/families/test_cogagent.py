@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from manymodal.core.request import RawPrompt
-from manymodal.text.gui_actions import read_gui_reply
+from manymodal.families.cogagent.actions import read_gui_reply
 from tests.support.http import error_of, user
 from tests.support.pictures import drawing, image_part
 from tests.support.running import alone, greedy, load, tokens_and_scores

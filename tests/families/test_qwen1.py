@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from manymodal.core.request import RawPrompt
-from manymodal.text.tiktoken_file import load_tiktoken, split_pattern
+from manymodal.tokenizing.tiktoken_file import load_tiktoken, split_pattern
 from tests.support.http import content, deltas, error_of, user
 from tests.support.running import alone, greedy, load, together, tokens_and_scores
 from tests.support.scripting import last_prompt, say, turn

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import manymodal
-from manymodal.kernels.cuda import CudaKernels
-from manymodal.runtime import hardware
+from manymodal.backends.cuda.backend import CudaKernels
+from manymodal.loading import hardware
 from tests.kernels.test_cuda_logic import attention_error, draws_and_logits, twin
 from tests.support.cases import ALL, IN_TRANSFORMERS, assert_cases_pass, logprobs_for, suite_of
 
@@ -71,7 +71,7 @@ def test_the_host_waits_no_more_often_for_sixteen_sequences_than_for_one():
 @pytest.mark.parametrize("name", ["deepseek-v2", "qwen2-vl"])
 def test_layers_spread_over_two_gpus(name, monkeypatch):
     monkeypatch.setattr(
-        "manymodal.runtime.engine_loading.place_layers", lambda rest, layers, room: (0, [0] + [1] * (len(layers) - 1))
+        "manymodal.loading.chat.place_layers", lambda rest, layers, room: (0, [0] + [1] * (len(layers) - 1))
     )
     folder, suite = suite_of(name)
     with manymodal.load(folder, engine="batched", dtype="float32", **SMALL) as model:

@@ -11,15 +11,16 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
 
 import manymodal
+from manymodal.backends.cuda import backend as cuda
+from manymodal.backends.ops import NO_TOKEN, Attention, Draw, Heads, Segment
+from manymodal.backends.plain.backend import PlainKernels
+from manymodal.config.settings import ModelEntry, Settings
 from manymodal.core.errors import InsufficientMemory
 from manymodal.engines import worker
-from manymodal.kernels import cuda
-from manymodal.kernels.interface import NO_TOKEN, Attention, Draw, Heads, Segment
-from manymodal.kernels.plain import PlainKernels
-from manymodal.runtime import engine_loading, footprint, hardware
-from manymodal.runtime.placement import place_layers
-from manymodal.runtime.settings import ModelEntry, Settings
-from manymodal.runtime.source import ModelSource
+from manymodal.loading import chat as engine_loading
+from manymodal.loading import footprint, hardware
+from manymodal.loading.placement import place_layers
+from manymodal.loading.source import ModelSource
 from tests.support.cases import ALL, assert_cases_pass, suite_of
 from tests.support.scripted import ScriptedEngine
 

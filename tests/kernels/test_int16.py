@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-native = pytest.importorskip("manymodal.kernels.native")
+native = pytest.importorskip("manymodal.backends.cpu.backend")
 pytestmark = pytest.mark.skipif("avx2" not in native.instruction_sets(), reason="this processor has no AVX2")
 
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from manymodal.kernels.interface import NO_TOKEN, Attention, Draw, Heads, Norm, Rotation, Routing, Segment
-from manymodal.kernels.plain import PlainKernels
+from manymodal.backends.ops import NO_TOKEN, Attention, Draw, Heads, Norm, Rotation, Routing, Segment
+from manymodal.backends.plain.backend import PlainKernels
 from tests.support.outside import unavailable
 
 try:
-    from manymodal.kernels import native
+    from manymodal.backends.cpu import backend as native
 except ImportError:
     native = None
 

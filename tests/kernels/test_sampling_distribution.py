@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers as tf
 
+from manymodal.backends.choose import choose_kernels
+from manymodal.backends.ops import Draw
 from manymodal.core.sampling import Sampling
 from manymodal.engines.sampler import Sampler
-from manymodal.kernels.choose import choose_kernels
-from manymodal.kernels.interface import Draw
 
 DRAWS = 2000
 

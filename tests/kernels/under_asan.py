@@ -15,7 +15,7 @@ def build_and_run():
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-Ccmake.build-type=None", "-Ccmake.define.CMAKE_CXX_FLAGS=-O1 -fsanitize=address"]
         subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "-t", folder, *flags, "."], check=True)
-        (module,) = Path(folder).glob("manymodal/kernels/_native*")
+        (module,) = Path(folder).glob("manymodal/backends/cpu/_native*")
         # The sanitizer has to be loaded first, and needs the C++ library beside it to catch exceptions.
         preload = " ".join(
             subprocess.getoutput(f"g++ -print-file-name={name}") for name in ("libasan.so", "libstdc++.so")
@@ -30,9 +30,9 @@ def run_tests():
     import pytest
     import torch
 
-    from manymodal.kernels import memory
+    from manymodal.backends.cpu import memory
 
-    spec = importlib.util.spec_from_file_location("manymodal.kernels._native", os.environ[BUILT])
+    spec = importlib.util.spec_from_file_location("manymodal.backends.cpu._native", os.environ[BUILT])
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     sys.modules[spec.name] = module
     # The sanitizer guards the ends of what malloc returns, and knows nothing of slabs cut from mapped memory.

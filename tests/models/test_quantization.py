@@ -8,8 +8,8 @@ import transformers
 import manymodal
 from manymodal.core.errors import LoadError
 from manymodal.families.registry import FAMILIES
-from manymodal.nn.blocks import MixtureOfExperts
-from manymodal.runtime import hardware
+from manymodal.layers.attention import MixtureOfExperts
+from manymodal.loading import hardware
 from tests.models.test_conformance import asking, scores
 from tests.support.http import serving
 from tests.support.outside import SMOL_TEXT, downloaded
@@ -128,6 +128,6 @@ def test_memory_falls(tiny_text):
     ],
 )
 def test_what_needs_another_engine_says_what_to_do(tiny_text, monkeypatch, settings, advice):
-    monkeypatch.setattr("manymodal.runtime.engine_choice.find_spec", lambda name: None)
+    monkeypatch.setattr("manymodal.loading.engine_choice.find_spec", lambda name: None)
     with pytest.raises(LoadError, match=advice):
         load(tiny_text, **settings)

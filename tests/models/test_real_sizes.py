@@ -7,11 +7,11 @@ import shutil
 import pytest
 import torch
 
+from manymodal.backends.plain.backend import PlainKernels
 from manymodal.core.checkpoint import Checkpoint
-from manymodal.families.base import FamilyOptions
+from manymodal.families.chat import FamilyOptions
 from manymodal.families.registry import family_for
-from manymodal.kernels.plain import PlainKernels
-from manymodal.nn.weights import Weights
+from manymodal.weights.store import Weights
 from tests.support.layouts import tensors_of
 
 

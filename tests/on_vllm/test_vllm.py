@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import manymodal
-from manymodal.runtime.settings import ModelEntry
+from manymodal.config.settings import ModelEntry
 from tests.models.test_reference_checkpoints import assert_passes
 from tests.support.http import content, deltas, error_of, serving, serving_on_demand, user
 from tests.support.outside import SMOL_TEXT, downloaded, shared

@@ -12,17 +12,17 @@ import torch
 import transformers
 
 import manymodal
+from manymodal.backends.choose import choose_kernels
+from manymodal.config.settings import ModelEntry, Settings
 from manymodal.core.sampling import Sampling
 from manymodal.core.speech import Window, WindowOutput, WindowPrompt
 from manymodal.engines.worker import WorkerEngine, deliver
-from manymodal.kernels.choose import choose_kernels
+from manymodal.families.whisper.model import Feed
+from manymodal.loading.source import ModelSource
 from manymodal.media import audio
 from manymodal.media.pauses import cut_at_pauses
-from manymodal.nn.weights import Weights
-from manymodal.nn.whisper import Feed
-from manymodal.runtime.served import ServedSpecialist
-from manymodal.runtime.settings import ModelEntry, Settings
-from manymodal.runtime.source import ModelSource
+from manymodal.serving.pipeline import ServedSpecialist
+from manymodal.weights.store import Weights
 from tests.support.clips import tone, wav
 from tests.support.http import error_of, serving, validate
 from tests.support.running import load, wait_until

@@ -12,12 +12,12 @@ import httpx
 import openai
 from jsonschema import Draft202012Validator
 
-from manymodal.runtime.catalog import Catalog
-from manymodal.runtime.footprint import Footprint
-from manymodal.runtime.plan import Plan
-from manymodal.runtime.settings import ModelEntry, Settings
-from manymodal.runtime.source import ModelSource
+from manymodal.config.settings import ModelEntry, Settings
+from manymodal.loading.footprint import Footprint
+from manymodal.loading.loader import Plan
+from manymodal.loading.source import ModelSource
 from manymodal.server.app import create_server
+from manymodal.serving.catalog import Catalog
 from tests.support.outside import SHARED
 from tests.support.running import wait_until
 
@@ -81,7 +81,7 @@ class Api:
 
     @property
     def in_flight(self):
-        return sum(slot.requests_in_flight for slot in self.catalog)
+        return sum(hosted.requests_in_flight for hosted in self.catalog)
 
     def body(self, route, fields):
         given = {"messages": [user("Hello")]} if route == CHAT else {"prompt": "Once upon a time"}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from manymodal.core.errors import LoadError
-from manymodal.runtime.hub import Origin
+from manymodal.loading.hub import Origin
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
 

@@ -6,7 +6,7 @@ import json
 import torch
 from safetensors.torch import save_file
 
-from manymodal.text.tokenizer import BYTE_OF
+from manymodal.tokenizing.tokenizer import BYTE_OF
 from tests.support import tokenizers
 from tests.support.layouts import tensors_of
 

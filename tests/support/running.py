@@ -3,9 +3,9 @@
 import asyncio
 import time
 
+from manymodal.config.settings import ModelEntry, Settings
 from manymodal.core.request import Options, Request
-from manymodal.runtime.settings import ModelEntry, Settings
-from manymodal.runtime.source import load_model
+from manymodal.loading.source import load_model
 
 loaded = []
 

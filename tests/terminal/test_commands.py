@@ -13,8 +13,8 @@ import httpx
 import pytest
 from huggingface_hub.errors import RepositoryNotFoundError
 
-from manymodal.runtime import hub
-from manymodal.runtime.settings import ModelEntry
+from manymodal.config.settings import ModelEntry
+from manymodal.loading import hub
 from tests.support.http import serving_on_demand
 
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from manymodal.core.events import CallArguments, CallStart, Reasoning, Text, Usage
 from manymodal.core.request import ToolCall
-from manymodal.core.sampling import Reading
-from manymodal.text.calls.deepseek import marker
-from manymodal.text.calls.reader import DEEPSEEK, SYNTAXES, TAGGED, ReplyReader
+from manymodal.core.sampling import ReplyStructure
+from manymodal.parsing.calls.deepseek import marker
+from manymodal.parsing.calls.reader import DEEPSEEK, SYNTAXES, TAGGED, ReplyReader
 
 TOOLS = frozenset({"look", "look up"})
 LOOK = ToolCall("", "look", '{"at": "a } \\" </tool_call> é"}')
@@ -19,7 +19,7 @@ KINDS = {Text: "text", Reasoning: "reasoning", CallArguments: "arguments"}
 
 
 def read(pieces, syntax, cut_short=False, **rules):
-    reader = ReplyReader(Reading(call_syntax=syntax, tools=TOOLS, **rules))
+    reader = ReplyReader(ReplyStructure(call_syntax=syntax, tools=TOOLS, **rules))
     events = [event for piece in pieces if not reader.done for event in reader.feed(piece, Usage())]
     events += reader.feed("", Usage(), final=True, cut_short=cut_short)
     merged = []
@@ -127,7 +127,7 @@ def test_a_formatted_answer_may_mention_the_markers():
 
 def test_a_call_inside_a_thought_is_only_a_thought():
     call = TAGGED.write([BARE])
-    events = read(f"\n<think>\n{call}\n</think>\n\n{call}<think>", "tagged", thought="may_open")
+    events = read(f"\n<think>\n{call}\n</think>\n\n{call}<think>", "tagged", reasoning="may_open")
     assert events == [("reasoning", call), *calls(BARE), ("text", "<think>")]
 
 
@@ -145,7 +145,7 @@ FRAGMENTS = [
     cuts=st.sets(st.integers(0, 400)),
     syntax=st.sampled_from([None, *SYNTAXES]),
     rules=st.fixed_dictionaries(
-        {"thought": st.sampled_from(["none", "may_open", "open"])}
+        {"reasoning": st.sampled_from(["none", "may_open", "open"])}
         | {flag: st.booleans() for flag in ("one_call", "calls_enforced", "formatted", "cut_short")}
     ),
 )

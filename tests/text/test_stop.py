@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manymodal.text.stop import StopMatcher
+from manymodal.parsing.stop import StopMatcher
 
 
 @given(st.lists(st.text("abc", max_size=4), min_size=1), st.lists(st.text("abc", min_size=1, max_size=5), max_size=4))

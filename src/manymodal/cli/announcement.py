@@ -5,7 +5,7 @@ import logging
 import shlex
 
 from manymodal.cli.address import url_of
-from manymodal.runtime.catalog import Catalog
+from manymodal.serving.catalog import Catalog
 
 log = logging.getLogger(__name__)
 
@@ -16,10 +16,10 @@ def announce(catalog: Catalog, port: int) -> None:
     if settings.log_format == "json":
         return log.info("manymodal is serving at %s", url)
     lines = ["", f"manymodal is serving at {url}", ""]
-    for slot in catalog:
-        engine = slot.model.engine if slot.model else None
+    for hosted in catalog:
+        engine = hosted.model.engine if hosted.model else None
         state = f"engine {engine.name}, {engine.description}" if engine else "loads at its first request"
-        lines += [f"  {slot.name}", f"    {'failed to load, as logged above' if slot.last_error else state}"]
+        lines += [f"  {hosted.name}", f"    {'failed to load, as logged above' if hosted.last_error else state}"]
 
     page = url.removesuffix("v1")
     print("\n".join([*lines, "", f"Open {page} in a browser, or try:", "", *_examples(catalog, url), ""]), flush=True)
@@ -27,20 +27,20 @@ def announce(catalog: Catalog, port: int) -> None:
 
 def _examples(catalog: Catalog, url: str) -> list[str]:
     """Commands that suit the first model that is loaded."""
-    slot = next((slot for slot in catalog if slot.model), catalog.default)
-    job = known.jobs[0] if (known := slot.known_description()) else "chat"
+    hosted = next((hosted for hosted in catalog if hosted.model), catalog.default)
+    job = known.jobs[0] if (known := hosted.known_description()) else "chat"
     key = ' -H "Authorization: Bearer $MANYMODAL_API_KEY"' if catalog.settings.api_key else ""
 
     def post(route: str, **fields: object) -> str:
-        body = shlex.quote(json.dumps({"model": slot.name, **fields}))
+        body = shlex.quote(json.dumps({"model": hosted.name, **fields}))
         return f"  curl {url}/{route} -H 'Content-Type: application/json'{key} \\\n    -d {body}"
 
     if job == "transcription":
-        model = shlex.quote(f"model={slot.name}")
+        model = shlex.quote(f"model={hosted.name}")
         return [f"  curl {url}/audio/transcriptions{key} \\\n    --form-string {model} -F file=@speech.wav"]
     if job == "embedding":
         return [post("embeddings", input="Hello!")]
-    if slot.model and not slot.model.family.chats_about_text:
+    if hosted.model and not hosted.model.family.chats_about_text:
         return [post("completions", prompt="Once upon a time", max_tokens=64)]
     hello = [{"role": "user", "content": "Hello!"}]
     return [f"  manymodal chat --url {url}", post("chat/completions", messages=hello, max_tokens=64)]

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from manymodal.cli.address import bind, url_of
 from manymodal.cluster.local_ray import keep_ray_local, quiet_home
+from manymodal.config.settings import Settings
 from manymodal.core.errors import LoadError
-from manymodal.runtime.settings import Settings
 
 _APPLICATION = "manymodal"
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from manymodal.cli.address import bind, listen
-from manymodal.runtime.settings import Settings
+from manymodal.config.settings import Settings
 from manymodal.server.logs import adopt_library_logs, log_in_the_background, start_logging
 
 
@@ -20,10 +20,10 @@ def run_daemon(settings: Settings) -> bool:
     with bind(settings.host, settings.port) as listener:
         with _without_collections():
             from manymodal.cli.announcement import announce
-            from manymodal.runtime.catalog import Catalog
-            from manymodal.runtime.hardware import fit_threads_to_quota
-            from manymodal.runtime.source import ModelSource
+            from manymodal.loading.hardware import fit_threads_to_quota
+            from manymodal.loading.source import ModelSource
             from manymodal.server.app import create_server
+            from manymodal.serving.catalog import Catalog
 
         fit_threads_to_quota()
         adopt_library_logs(settings.log_format)

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from manymodal.runtime.setting_values import DtypeName, EngineName, HubName, LogFormat, Quantization
+from manymodal.config.setting_values import DtypeName, EngineName, HubName, LogFormat, Quantization
 
 if TYPE_CHECKING:
-    from manymodal.runtime.settings import Settings
+    from manymodal.config.settings import Settings
 
 
 def read_flags(
@@ -84,6 +84,6 @@ def read_flags(
     flags = dict(locals(), models=models or None, **more)
     del flags["config"], flags["more"]
     flags["model_options"] = dict(option.partition("=")[::2] for option in model_options) if model_options else None
-    from manymodal.runtime.configure import load_settings  # after locals() has been read
+    from manymodal.config.configure import load_settings  # after locals() has been read
 
     return load_settings(flags, config)

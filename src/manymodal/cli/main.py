@@ -12,8 +12,8 @@ from typer import Argument, Option
 
 from manymodal.cli.flags import read_flags
 from manymodal.cli.terminal import CommandError, show_error
+from manymodal.config.setting_values import HubName
 from manymodal.core.errors import LoadError
-from manymodal.runtime.setting_values import HubName
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -131,7 +131,7 @@ def pull(
 ) -> None:
     """Download models, so that they can be served at once or offline."""
     from manymodal.cli.pull import pull_models
-    from manymodal.runtime.configure import load_settings
+    from manymodal.config.configure import load_settings
 
     flags = {"models": models or None, "hub": hub, "revision": revision, "hf_token": hf_token}
     with _errors_in_one_line():

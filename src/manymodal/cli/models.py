@@ -2,7 +2,7 @@
 
 from manymodal.cli.client import Client, Json, KeyRefused
 from manymodal.cli.terminal import harmless, note
-from manymodal.runtime.units import show_size
+from manymodal.config.units import show_size
 
 _TITLES = ["MODEL", "TASK", "INPUT", "CONTEXT", "STATE", "ENGINE", "MEMORY"]
 

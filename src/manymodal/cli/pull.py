@@ -3,18 +3,18 @@
 import signal
 
 from manymodal.cli.terminal import show_error
+from manymodal.config.settings import Settings
+from manymodal.config.units import show_size
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
-from manymodal.runtime.hub import Origin
-from manymodal.runtime.settings import Settings
-from manymodal.runtime.units import show_size
+from manymodal.loading.hub import Origin
 
 
 def _download(origin: Origin) -> Checkpoint:
     checkpoint = origin.locate()
     # Late, so that a wrong name fails at once.
     from manymodal.families.registry import family_for, specialist_for
-    from manymodal.nn.weights import Weights
+    from manymodal.weights.store import Weights
 
     if not specialist_for(checkpoint):
         family_for(checkpoint)  # a model that cannot be served is refused before its weights

@@ -11,9 +11,9 @@ from starlette.types import ASGIApp
 
 from manymodal.cluster.catalog import ClusterCatalog
 from manymodal.cluster.replica import Replica
+from manymodal.config.configure import settings_from_values
+from manymodal.config.settings import ModelEntry, Settings
 from manymodal.core.errors import LoadError
-from manymodal.runtime.configure import settings_from_values
-from manymodal.runtime.settings import ModelEntry, Settings
 from manymodal.server.app import create_app
 from manymodal.server.logs import log_beside_others
 

@@ -11,14 +11,14 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from manymodal.cluster.routing import prefix_of
+from manymodal.config.settings import Settings
 from manymodal.core.errors import ApiError, Conflict, EngineUnavailable
-from manymodal.core.jobs import WrongModel
-from manymodal.runtime.catalog import Catalog
-from manymodal.runtime.progress import Progress
-from manymodal.runtime.served import AnyRequest, job_of
-from manymodal.runtime.settings import Settings
-from manymodal.runtime.slot import Slot
-from manymodal.runtime.source import ModelSource
+from manymodal.core.tasks import WrongModel
+from manymodal.loading.source import ModelSource
+from manymodal.serving.catalog import Catalog
+from manymodal.serving.hosted import HostedModel
+from manymodal.serving.pipeline import AnyRequest, job_of
+from manymodal.serving.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +33,19 @@ class ClusterCatalog(Catalog):
         super().__init__([ModelSource(entry, settings) for entry in settings.models], settings)
         self._handles = handles
 
-    async def run(self, slot: Slot, requests: Sequence[AnyRequest]) -> AsyncGenerator[Progress, None]:
+    async def run(self, hosted: HostedModel, requests: Sequence[AnyRequest]) -> AsyncGenerator[Progress, None]:
         job, has_begun = job_of(requests[0]), False
-        if (known := slot.known_description()) and job not in known.jobs:
-            raise await self._wrong_model(slot, known.jobs, job)
+        if (known := hosted.known_description()) and job not in known.jobs:
+            raise await self._wrong_model(hosted, known.jobs, job)
         for _ in range(_ATTEMPTS):
-            response = self._handles[slot.name].options(stream=True).run.remote(requests, prefix=prefix_of(requests[0]))
+            response = (
+                self._handles[hosted.name].options(stream=True).run.remote(requests, prefix=prefix_of(requests[0]))
+            )
             try:
-                while items := await self._next(slot, response, patient=has_begun):
+                while items := await self._next(hosted, response, patient=has_begun):
                     for item in items:
                         if isinstance(item, WrongModel):  # a replica knows of no other model
-                            raise await self._wrong_model(slot, item.jobs, job)
+                            raise await self._wrong_model(hosted, item.jobs, job)
                         if isinstance(item, ApiError):
                             raise item
                         has_begun = True
@@ -53,33 +55,33 @@ class ClusterCatalog(Catalog):
                 if has_begun:
                     break
             except RayServeException as error:
-                raise EngineUnavailable(f"{slot.name} has no replica to take this request: {error}") from error
+                raise EngineUnavailable(f"{hosted.name} has no replica to take this request: {error}") from error
             finally:
                 response.cancel()
-        raise EngineUnavailable(f"The replica of {slot.name} that had this request has died. Ray is replacing it.")
+        raise EngineUnavailable(f"The replica of {hosted.name} that had this request has died. Ray is replacing it.")
 
-    async def _next(self, slot: Slot, response: Any, *, patient: bool) -> list[Progress | ApiError]:
+    async def _next(self, hosted: HostedModel, response: Any, *, patient: bool) -> list[Progress | ApiError]:
         seconds = self.settings.load_timeout
         try:
             async with asyncio.timeout(None if patient else seconds):
                 return await anext(response, [])
         except TimeoutError:
-            raise EngineUnavailable(f"{slot.name} has no replica after {seconds:g} s (--load-timeout).") from None
+            raise EngineUnavailable(f"{hosted.name} has no replica after {seconds:g} s (--load-timeout).") from None
 
-    async def load(self, slot: Slot) -> None:
+    async def load(self, hosted: HostedModel) -> None:
         try:
-            await asyncio.wait_for(self._handles[slot.name].wake.remote(), self.settings.load_timeout)
+            await asyncio.wait_for(self._handles[hosted.name].wake.remote(), self.settings.load_timeout)
         except (TimeoutError, RayError, RayServeException) as error:
-            raise EngineUnavailable(f"{slot.name} has no replica: {type(error).__name__}.") from error
+            raise EngineUnavailable(f"{hosted.name} has no replica: {type(error).__name__}.") from error
         await self._read_status()
 
-    async def unload(self, slot: Slot) -> None:
+    async def unload(self, hosted: HostedModel) -> None:
         raise Conflict("On a cluster Ray unloads models. Give this one 'replicas: 0' and an idle_timeout.", "model")
 
-    def must_be_loaded(self, slot: Slot) -> bool:
-        return slot.entry.fewest_replicas > 0
+    def must_be_loaded(self, hosted: HostedModel) -> bool:
+        return hosted.entry.fewest_replicas > 0
 
-    async def keep_house(self) -> None:
+    async def maintain(self) -> None:
         while True:
             try:
                 await self._read_status()
@@ -89,12 +91,12 @@ class ClusterCatalog(Catalog):
 
     async def _read_status(self) -> None:
         applications = (await asyncio.to_thread(serve.status)).applications
-        for slot in self:
-            handle = self._handles[slot.name]
+        for hosted in self:
+            handle = self._handles[hosted.name]
             status = applications[handle.app_name].deployments[handle.deployment_name]
             counts = {
                 state.value if hasattr(state, "value") else state: n for state, n in status.replica_states.items()
             }
-            slot.replicas = counts.get("RUNNING", 0)
-            slot.state = "loaded" if slot.replicas else "loading" if counts.get("STARTING") else "unloaded"
-            slot.last_error = status.message[-500:] if status.status in ("UNHEALTHY", "DEPLOY_FAILED") else None
+            hosted.replicas = counts.get("RUNNING", 0)
+            hosted.state = "loaded" if hosted.replicas else "loading" if counts.get("STARTING") else "unloaded"
+            hosted.last_error = status.message[-500:] if status.status in ("UNHEALTHY", "DEPLOY_FAILED") else None

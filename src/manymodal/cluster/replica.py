@@ -5,26 +5,26 @@ import gc
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
+from manymodal.config.settings import ModelEntry, Settings
 from manymodal.core.errors import ApiError, LoadError
-from manymodal.runtime.catalog import Catalog
-from manymodal.runtime.progress import Progress
-from manymodal.runtime.served import AnyRequest
-from manymodal.runtime.settings import ModelEntry, Settings
-from manymodal.runtime.source import ModelSource
+from manymodal.loading.source import ModelSource
+from manymodal.serving.catalog import Catalog
+from manymodal.serving.pipeline import AnyRequest
+from manymodal.serving.progress import Progress
 
 
 class Replica:
     async def __init__(self, entry: ModelEntry, settings: Settings) -> None:  # type: ignore[misc]
         gc.freeze()
         self._catalog = Catalog([ModelSource(entry.model_copy(update={"pinned": True}), settings)], settings)
-        self._slot = self._catalog.default
+        self._hosted = self._catalog.default
         if not await self._catalog.preload():
-            raise LoadError(self._slot.last_error)
-        self._housekeeping = asyncio.create_task(self._catalog.keep_house())
+            raise LoadError(self._hosted.last_error)
+        self._maintenance = asyncio.create_task(self._catalog.maintain())
 
     async def check_health(self) -> None:
         """A dead worker is replaced here, but only a new process ends a stall."""
-        if not self._slot.recovering and (fault := self._slot.fault()):
+        if not self._hosted.recovering and (fault := self._hosted.fault()):
             raise RuntimeError(fault)
 
     async def wake(self) -> None:
@@ -48,7 +48,7 @@ class Replica:
 
     async def _produce(self, requests: Sequence[AnyRequest], ready: asyncio.Queue[Progress | ApiError | None]) -> None:
         try:
-            async with aclosing(self._catalog.run(self._slot, requests)) as progress:
+            async with aclosing(self._catalog.run(self._hosted, requests)) as progress:
                 async for step in progress:
                     ready.put_nowait(step)
         except ApiError as error:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from manymodal.core.request import Chat, Request, VideoPart
-from manymodal.runtime.served import AnyRequest
+from manymodal.serving.pipeline import AnyRequest
 
 # Long enough that a short system prompt does not send everybody to one place.
 _PREFIX_CHARACTERS = 512

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from manymodal.core.engine import Output
 from manymodal.core.events import Usage
-from manymodal.core.jobs import Job
 from manymodal.core.prompt import Prompt
+from manymodal.core.tasks import Job
 
 
 @dataclass(frozen=True)

@@ -38,10 +38,10 @@ class Constraint(Protocol):
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReplyStructure:
     """What a reply's text may hold besides the answer."""
 
-    thought: Literal["none", "may_open", "open"] = "none"
+    reasoning: Literal["none", "may_open", "open"] = "none"
     call_syntax: str | None = None
     tools: frozenset[str] = frozenset()
     one_call: bool = False
@@ -67,7 +67,7 @@ class Sampling:
     logprobs: int | None = None
     score_prompt: bool = False
     num_beams: int = 1
-    reading: Reading = Reading()
+    reading: ReplyStructure = ReplyStructure()  # plugins know it by this name
     constraint: Constraint | None = None
 
     def uniform(self, step: int) -> float:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from manymodal.backends.ops import Kernels
 from manymodal.core.engine import Output, Score
 from manymodal.core.prompt import Prompt
 from manymodal.engines.sampler import Sampler, sample_next, score_tokens
 from manymodal.engines.worker import Job, WorkerEngine, deliver, failure
-from manymodal.kernels.interface import Kernels
 
 _SCORED_AT_ONCE = 64
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from manymodal.backends.ops import NO_TOKEN, Draw, Kernels
 from manymodal.core.engine import Score
 from manymodal.core.errors import GenerationFailed
 from manymodal.core.sampling import FinishReason, Sampling
-from manymodal.kernels.interface import NO_TOKEN, Draw, Kernels
 
 # JSON has no infinity, and this is the floor that OpenAI reports.
 LOWEST_LOGPROB = -9999.0

@@ -16,7 +16,7 @@ from manymodal.core.engine import EngineLoad, Output
 from manymodal.core.errors import ApiError, EngineUnavailable, GenerationFailed, InvalidRequest
 from manymodal.core.prompt import Prompt
 from manymodal.core.sampling import Sampling
-from manymodal.engines.turns import turns_at
+from manymodal.engines.time_sharing import turns_at
 
 log = logging.getLogger(__name__)
 

@@ -1,14 +1,14 @@
 """Text models in Llama's layout: Llama, SmolLM2, Mistral, and Qwen2, Qwen2.5 and Qwen3 with their MoE editions."""
 
+from manymodal.backends.ops import Kernels
 from manymodal.core.request import Chat
-from manymodal.families.base import Family
-from manymodal.kernels.interface import Kernels
-from manymodal.nn import llama
-from manymodal.nn.decoder import BatchedModel
-from manymodal.nn.weights import Weights
-from manymodal.text.calls.prompting import with_react_tools
-from manymodal.text.calls.reader import react_for
-from manymodal.text.calls.syntax import CallSyntax
+from manymodal.families.chat import Family
+from manymodal.layers import llama
+from manymodal.layers.decoder import BatchedModel
+from manymodal.parsing.calls.reader import react_for
+from manymodal.parsing.calls.syntax import CallSyntax
+from manymodal.prompting.tools import with_react_tools
+from manymodal.weights.store import Weights
 
 
 class LlamaFamily(Family):

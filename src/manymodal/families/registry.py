@@ -12,19 +12,19 @@ from transformers.models.auto.modeling_auto import (
 
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
-from manymodal.families.base import Family
-from manymodal.families.cogagent import CogAgentFamily
-from manymodal.families.deepseek_v2 import DeepseekV2Family
-from manymodal.families.deepseek_vl2 import DeepseekVl2Family
+from manymodal.families.base import Specialist
+from manymodal.families.chat import Family
+from manymodal.families.cogagent.family import CogAgentFamily
+from manymodal.families.deepseek_v2.family import DeepseekV2Family
+from manymodal.families.deepseek_vl2.family import DeepseekVl2Family
 from manymodal.families.embedding.family import EmbeddingFamily
 from manymodal.families.embedding.recipe import has_pooling
-from manymodal.families.image_text import ImageTextFamily
+from manymodal.families.image_text.family import ImageTextFamily
 from manymodal.families.llama import LlamaFamily, Qwen2Family
-from manymodal.families.qwen1 import Qwen1Family
-from manymodal.families.qwen2_audio import Qwen2AudioFamily
+from manymodal.families.qwen1.family import Qwen1Family
+from manymodal.families.qwen2_audio.family import Qwen2AudioFamily
 from manymodal.families.qwen2_vl.family import Qwen2VlFamily
-from manymodal.families.smolvlm import SmolVlmFamily
-from manymodal.families.specialist import Specialist
+from manymodal.families.smolvlm.family import SmolVlmFamily
 from manymodal.families.whisper.family import WhisperFamily
 
 FAMILIES: dict[str, type[Family]] = {

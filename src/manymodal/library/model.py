@@ -15,24 +15,24 @@ from typing import Any, Literal, Self, TypeVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from manymodal.config.configure import settings_from_values
 from manymodal.core.errors import InvalidRequest
 from manymodal.core.events import Event, Text
-from manymodal.core.jobs import WrongModel
 from manymodal.core.request import Request
 from manymodal.core.speech import SpeechJob
+from manymodal.core.tasks import WrongModel
 from manymodal.dialects.chat_request import ChatBody
 from manymodal.dialects.completions import CompletionBody
 from manymodal.dialects.embeddings import EmbeddingsBody
 from manymodal.dialects.reply import Json
 from manymodal.dialects.speech_reply import SpeechReply
 from manymodal.dialects.speech_request import SpeechBody
-from manymodal.families.specialist import SpecialistRequest
+from manymodal.families.base import SpecialistRequest
 from manymodal.library.options import TransformersOptions, check_names, plain, read_options
 from manymodal.library.results import Result, Stream, add_event
-from manymodal.runtime import hardware
-from manymodal.runtime.configure import settings_from_values
-from manymodal.runtime.served import AnyModel, Choice, ServedModel, description_of, prepare, prepare_for_specialist
-from manymodal.runtime.source import load_model
+from manymodal.loading import hardware
+from manymodal.loading.source import load_model
+from manymodal.serving.pipeline import AnyModel, Choice, ServedModel, description_of, prepare, prepare_for_specialist
 
 T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]

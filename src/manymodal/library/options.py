@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from manymodal.core.errors import InvalidRequest
 from manymodal.dialects.generation import GenerationBody
-from manymodal.runtime.served import Choice, ServedModel
+from manymodal.serving.pipeline import Choice, ServedModel
 
 B = TypeVar("B", bound=GenerationBody)
 

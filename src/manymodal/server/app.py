@@ -14,8 +14,8 @@ from starlette.types import ASGIApp
 
 from manymodal.dialects.responses.store import ResponseStore
 from manymodal.dialects.tools import IGNORED_TOOLS_HEADER
-from manymodal.runtime.catalog import Catalog
-from manymodal.server.api import models, operator, specialists, text, tokenizer
+from manymodal.server.api import models, operator, text, tokenizer
+from manymodal.server.api import speech as specialists
 from manymodal.server.auth import RequireKeys
 from manymodal.server.bodies import LimitBodies
 from manymodal.server.errors import install_error_handlers
@@ -23,6 +23,7 @@ from manymodal.server.generation import DROPPED_TURNS_HEADER, SEND_SECONDS
 from manymodal.server.metrics import Metrics
 from manymodal.server.playground import routes as playground
 from manymodal.server.records import KeepRecords
+from manymodal.serving.catalog import Catalog
 
 # Longer than clients keep an idle connection, so that we never close one just as it is reused.
 _KEEP_ALIVE_SECONDS = 75
@@ -56,7 +57,7 @@ class _Server(uvicorn.Server):
 def create_app(catalog: Catalog) -> ASGIApp:
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        housekeeping = asyncio.create_task(catalog.keep_house())
+        housekeeping = asyncio.create_task(catalog.maintain())
         yield
         housekeeping.cancel()
 

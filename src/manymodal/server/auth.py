@@ -6,8 +6,8 @@ import secrets
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from manymodal.config.settings import Settings
 from manymodal.core.errors import ApiError, Forbidden, Unauthorized
-from manymodal.runtime.settings import Settings
 from manymodal.server.errors import error_response
 from manymodal.server.playground import routes as playground
 

@@ -13,13 +13,13 @@ from starlette.types import Receive, Scope, Send
 from manymodal.core.errors import DeadlineExceeded
 from manymodal.core.request import Request
 from manymodal.dialects.reply import ReplyTo
-from manymodal.runtime.catalog import Catalog
-from manymodal.runtime.progress import Accepted, Produced, Started
-from manymodal.runtime.served import AnyRequest
-from manymodal.runtime.slot import Slot
 from manymodal.server.errors import error_response, noted_error
 from manymodal.server.outbox import Outbox, encode, written
 from manymodal.server.records import record_of
+from manymodal.serving.catalog import Catalog
+from manymodal.serving.hosted import HostedModel
+from manymodal.serving.pipeline import AnyRequest
+from manymodal.serving.progress import Accepted, Produced, Started
 
 DROPPED_TURNS_HEADER = "x-manymodal-dropped-turns"
 PING_SECONDS = 10
@@ -38,11 +38,17 @@ class GenerationResponse(Response):
     """Does its work while it is being sent, so that one scope covers the request's whole life."""
 
     def __init__(
-        self, catalog: Catalog, slot: Slot, requests: Sequence[AnyRequest], reply: ReplyTo[Any], *, stream: bool
+        self,
+        catalog: Catalog,
+        hosted: HostedModel,
+        requests: Sequence[AnyRequest],
+        reply: ReplyTo[Any],
+        *,
+        stream: bool,
     ) -> None:
         super().__init__()
         self._catalog = catalog
-        self._slot = slot
+        self._hosted = hosted
         self._requests = requests
         self._reply = reply
         self._outbox = Outbox() if stream else None
@@ -53,7 +59,7 @@ class GenerationResponse(Response):
         record = record_of(scope)
         if isinstance(first := self._requests[0], Request):
             record.samples, record.comes_by_token = first.options.n, True
-        with self._slot.admit():
+        with self._hosted.admit():
             work, departure = asyncio.create_task(self._work(scope)), asyncio.create_task(_client_leaves(receive))
             try:
                 await asyncio.wait((self._response, departure), return_when=asyncio.FIRST_COMPLETED)
@@ -92,7 +98,9 @@ class GenerationResponse(Response):
     async def _generate(self, scope: Scope) -> None:
         record = record_of(scope)
         async with AsyncExitStack() as scopes:
-            async for step in await scopes.enter_async_context(aclosing(self._catalog.run(self._slot, self._requests))):
+            async for step in await scopes.enter_async_context(
+                aclosing(self._catalog.run(self._hosted, self._requests))
+            ):
                 match step:
                     case Accepted(dropped):
                         self._reply_headers |= {DROPPED_TURNS_HEADER: str(dropped)} if dropped else {}

@@ -7,7 +7,7 @@ import queue
 from datetime import UTC, datetime
 from logging.handlers import QueueHandler, QueueListener
 
-from manymodal.runtime.setting_values import LogFormat
+from manymodal.config.setting_values import LogFormat
 
 _LINES_HELD = 10_000
 

@@ -8,9 +8,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from manymodal.core.engine import EngineLoad
-from manymodal.runtime.catalog import Catalog
-from manymodal.runtime.slot import Slot
 from manymodal.server.records import Record
+from manymodal.serving.catalog import Catalog
+from manymodal.serving.hosted import HostedModel
 
 _WAITS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _STEPS = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
@@ -26,10 +26,10 @@ _GAUGES = {
 }
 
 
-def _gauges(slot: Slot) -> tuple[float, ...]:
-    load = slot.model.engine.load() if slot.model else EngineLoad()
-    memory = slot.footprint.total if slot.plan and slot.state != "unloaded" else 0
-    return (slot.state == "loaded", memory, slot.requests_in_flight, len(slot.waiters), *load)
+def _gauges(hosted: HostedModel) -> tuple[float, ...]:
+    load = hosted.model.engine.load() if hosted.model else EngineLoad()
+    memory = hosted.footprint.total if hosted.plan and hosted.state != "unloaded" else 0
+    return (hosted.state == "loaded", memory, hosted.requests_in_flight, len(hosted.waiters), *load)
 
 
 class _ModelStates(Collector):
@@ -41,14 +41,14 @@ class _ModelStates(Collector):
         loads = CounterMetricFamily("manymodal_model_loads", "Loads, by outcome.", labels=["model", "outcome"])
         unloads = CounterMetricFamily("manymodal_model_unloads", "Unloads, by reason.", labels=["model", "reason"])
         seconds = CounterMetricFamily("manymodal_model_load_seconds", "Time spent loading weights.", labels=["model"])
-        for slot in self._catalog:
-            for gauge, value in zip(gauges, _gauges(slot), strict=True):
-                gauge.add_metric([slot.name], value)
+        for hosted in self._catalog:
+            for gauge, value in zip(gauges, _gauges(hosted), strict=True):
+                gauge.add_metric([hosted.name], value)
             for outcome in ("ok", "failed"):
-                loads.add_metric([slot.name, outcome], slot.loads[outcome])
+                loads.add_metric([hosted.name, outcome], hosted.loads[outcome])
             for reason in ("evicted", "idle", "admin", "died"):
-                unloads.add_metric([slot.name, reason], slot.unloads[reason])
-            seconds.add_metric([slot.name], slot.load_seconds)
+                unloads.add_metric([hosted.name, reason], hosted.unloads[reason])
+            seconds.add_metric([hosted.name], hosted.load_seconds)
         yield from (*gauges, loads, unloads, seconds)
 
 
@@ -74,9 +74,9 @@ class Metrics:
         self._first_token = histogram("time_to_first_token", "From arrival, with queueing and loading.", _WAITS)
         self._per_token = histogram("time_per_output_token", "A request's mean, after its first token.", _STEPS)
         self._duration = histogram("request_duration", "Of requests that generated anything.", _WAITS)
-        for slot in catalog:
+        for hosted in catalog:
             for metric in (*self._usage.values(), self._first_token, self._per_token, self._duration):
-                metric.labels(slot.name)
+                metric.labels(hosted.name)
 
     def observe(self, record: Record, route: str) -> None:
         self._requests.labels(record.model, route, record.status, record.error).inc()

@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manymodal.core.events import Event, Usage
-from manymodal.families.specialist import SpecialistEvent
+from manymodal.families.base import SpecialistEvent
 
 log = logging.getLogger(__name__)
 

@@ -1,17 +1,17 @@
 """The batched engine's step: plan the work, run it, record the results."""
 
+from manymodal.backends.ops import BLOCK_TOKENS
 from manymodal.core.engine import EngineLoad, Output, Score
 from manymodal.core.errors import ApiError, GenerationFailed
-from manymodal.engines.batched.blocks import BlockPool
-from manymodal.engines.batched.drafts import Drafter
+from manymodal.engines.batched.cache import BlockPool
 from manymodal.engines.batched.media_cache import MediaCache
+from manymodal.engines.batched.proposers import Drafter
 from manymodal.engines.batched.runner import ChunkResult, Runner
 from manymodal.engines.batched.scheduler import Chunk, Scheduler, StepLimits
 from manymodal.engines.batched.sequence import Sequence
 from manymodal.engines.sampler import Sampler
 from manymodal.engines.worker import Delivery, Job, WorkerEngine, deliver, failure
-from manymodal.kernels.interface import BLOCK_TOKENS
-from manymodal.nn.decoder import BatchedModel
+from manymodal.layers.decoder import BatchedModel
 
 
 class BatchedEngine(WorkerEngine):

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from manymodal.core.prompt import MediaSpan
-from manymodal.nn.decoder import MediaEncoder
+from manymodal.layers.decoder import MediaEncoder
 
 _RECENT_BYTES = 256 << 20
 

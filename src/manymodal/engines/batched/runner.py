@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from manymodal.backends.ops import Rotation, Segment
 from manymodal.core.engine import Score
 from manymodal.engines.batched.media_cache import MediaCache
 from manymodal.engines.batched.scheduler import Chunk, StepLimits
 from manymodal.engines.batched.sequence import Sequence
 from manymodal.engines.sampler import Sampler, sample_next, score_tokens
-from manymodal.kernels.interface import Rotation, Segment
-from manymodal.nn.blocks import HIDDEN
-from manymodal.nn.decoder import Decoder
+from manymodal.layers.attention import HIDDEN
+from manymodal.layers.decoder import Decoder
 
 _SCORED_AT_ONCE = 48
 

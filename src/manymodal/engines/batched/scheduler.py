@@ -5,10 +5,10 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from manymodal.backends.ops import BLOCK_TOKENS, blocks_for
 from manymodal.core.prompt import MediaSpan
-from manymodal.engines.batched.blocks import BlockPool
+from manymodal.engines.batched.cache import BlockPool
 from manymodal.engines.batched.sequence import Sequence
-from manymodal.kernels.interface import BLOCK_TOKENS, blocks_for
 
 
 @dataclass(frozen=True)

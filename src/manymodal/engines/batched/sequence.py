@@ -4,10 +4,10 @@ import hashlib
 import struct
 from array import array
 
+from manymodal.backends.ops import BLOCK_TOKENS, blocks_for
 from manymodal.core.engine import Score
 from manymodal.core.prompt import MediaSpan, Position, Prompt
-from manymodal.engines.batched.drafts import Drafter
-from manymodal.kernels.interface import BLOCK_TOKENS, blocks_for
+from manymodal.engines.batched.proposers import Drafter
 
 
 class Sequence:

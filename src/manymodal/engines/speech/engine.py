@@ -8,15 +8,15 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from manymodal.backends.ops import Kernels
 from manymodal.core.engine import EngineLoad
 from manymodal.core.errors import GenerationFailed
 from manymodal.core.sampling import FinishReason
 from manymodal.core.speech import Window, WindowOutput, WindowPrompt
 from manymodal.engines.sampler import Sampler, sample_next
-from manymodal.engines.speech.rules import TimestampRules
 from manymodal.engines.worker import Delivery, Job, WorkerEngine, deliver, failure
-from manymodal.kernels.interface import Kernels
-from manymodal.nn.whisper import AudioMemory, Feed, WhisperModel
+from manymodal.families.whisper.model import AudioMemory, Feed, WhisperModel
+from manymodal.families.whisper.rules import TimestampRules
 
 
 @dataclass(eq=False)

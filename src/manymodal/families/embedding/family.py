@@ -15,10 +15,10 @@ from manymodal.core.engine import Engine
 from manymodal.core.errors import InputTooLong, InvalidRequest, LoadError
 from manymodal.core.events import Usage
 from manymodal.core.sampling import Sampling
-from manymodal.families.base import Description, FamilyOptions
+from manymodal.families.base import Specialist
+from manymodal.families.chat import Description, FamilyOptions
+from manymodal.families.embedding.bert import first_position
 from manymodal.families.embedding.recipe import check_modules, encoder_settings, read_recipe
-from manymodal.families.specialist import Specialist
-from manymodal.nn.encoders.bert import first_position
 
 _NO_LIMIT = 1 << 24  # transformers writes a huge number where a tokenizer has none
 _CONTEXT_IF_UNSTATED = 512

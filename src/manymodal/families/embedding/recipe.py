@@ -5,7 +5,7 @@ from typing import Any
 
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
-from manymodal.nn.pooling import ACTIVATIONS, POOLINGS, Step
+from manymodal.families.embedding.pooling import ACTIVATIONS, POOLINGS, Step
 
 # The older spelling, in the order in which the results are joined.
 _POOLING_FLAGS = {

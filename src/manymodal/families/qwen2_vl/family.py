@@ -10,21 +10,21 @@ import transformers
 from pydantic import Field
 from torch import Tensor
 
+from manymodal.backends.ops import Kernels
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.prompt import MediaInput, MediaSpan, Position, Prompt
 from manymodal.core.request import Chat, ImagePart, Request, VideoPart
 from manymodal.core.sampling import Sampling
-from manymodal.families.base import Family, FamilyOptions, ModelOptions
+from manymodal.families.chat import Family, FamilyOptions, ModelOptions
+from manymodal.families.qwen2_vl.encoder import Qwen2VlEncoder, patches_of
 from manymodal.families.qwen2_vl.frames import Bounds, FrameSizer
-from manymodal.families.slots import Filling, Piece, fill_slots
-from manymodal.kernels.interface import Kernels
+from manymodal.layers import llama
+from manymodal.layers.decoder import BatchedModel
+from manymodal.layers.vit import missing_activation
 from manymodal.media.images import normalised
-from manymodal.nn import llama
-from manymodal.nn.decoder import BatchedModel
-from manymodal.nn.encoders.qwen2_vl import Qwen2VlEncoder, patches_of
-from manymodal.nn.encoders.stack import missing_activation
-from manymodal.nn.weights import Weights
-from manymodal.text.grounding import Size, read_qwen_boxes
+from manymodal.parsing.grounding import Size, read_qwen_boxes
+from manymodal.prompting.placeholders import Filling, Piece, fill_slots
+from manymodal.weights.store import Weights
 
 
 class Qwen2VlOptions(ModelOptions):

@@ -13,7 +13,7 @@ from manymodal.core.request import ImagePart, VideoPart
 from manymodal.media.images import decode_image, pixels_of
 from manymodal.media.loader import MediaLoader, Prepared
 from manymodal.media.video import sample_frames
-from manymodal.text.grounding import Size
+from manymodal.parsing.grounding import Size
 
 _LOW_DETAIL_PIXELS = 512 * 512
 # As Qwen's own tools sample a file.

@@ -6,22 +6,22 @@ from typing import Any
 import torch
 import transformers
 
+from manymodal.backends.ops import Kernels
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.engine import Engine
 from manymodal.core.errors import InvalidRequest, LoadError, Unsupported
-from manymodal.core.jobs import Job
 from manymodal.core.speech import Heard, SpeechRequest
-from manymodal.families.base import Description, FamilyOptions
-from manymodal.families.specialist import Specialist
-from manymodal.families.whisper.listener import Clip, Listener
+from manymodal.core.tasks import Job
+from manymodal.families.base import Specialist
+from manymodal.families.chat import Description, FamilyOptions
+from manymodal.families.whisper.model import Spectrogram, WhisperDecoder, WhisperEncoder, WhisperModel
 from manymodal.families.whisper.passage import RATE
+from manymodal.families.whisper.transcriber import Clip, Listener
 from manymodal.families.whisper.vocabulary import Vocabulary
-from manymodal.kernels.interface import Kernels
+from manymodal.layers.vit import ACTIVATIONS
 from manymodal.media.audio import measure_recording, stream_recording
 from manymodal.media.pauses import cut_at_pauses
-from manymodal.nn.encoders.stack import ACTIVATIONS
-from manymodal.nn.weights import Weights
-from manymodal.nn.whisper import Spectrogram, WhisperDecoder, WhisperEncoder, WhisperModel
+from manymodal.weights.store import Weights
 
 _SMALLEST_MULTILINGUAL_VOCABULARY = 51_865
 _HOP = 160

@@ -11,7 +11,7 @@ from manymodal.core.speech import Segment, WindowOutput, Word
 from manymodal.families.whisper.passage import Passage
 from manymodal.families.whisper.vocabulary import Vocabulary
 from manymodal.families.whisper.word_times import group_words, token_starts
-from manymodal.text.tokenizer import Tokenizer
+from manymodal.tokenizing.tokenizer import Tokenizer
 
 
 class Span(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from manymodal.core.errors import InvalidRequest, LoadError
-from manymodal.text.tokenizer import Tokenizer
+from manymodal.tokenizing.tokenizer import Tokenizer
 
 _ISO_CODES = {"jv": "jw", "nb": "no", "iw": "he", "fil": "tl"}  # where Whisper spells one otherwise
 

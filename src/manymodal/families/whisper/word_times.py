@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from manymodal.text.tokenizer import utf8_stream
+from manymodal.tokenizing.tokenizer import utf8_stream
 
 _SMOOTHING = 7
 

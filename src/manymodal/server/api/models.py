@@ -5,28 +5,28 @@ from collections.abc import Sequence
 from fastapi import APIRouter, Request
 
 from manymodal.dialects.reply import Json
-from manymodal.runtime.slot import Slot
-from manymodal.server.api.shared import catalog_of, find_slot
+from manymodal.server.api.shared import catalog_of, find_model
+from manymodal.serving.hosted import HostedModel
 
 router = APIRouter()
 
 
-async def _cards(request: Request, slots: Sequence[Slot]) -> list[Json]:
-    await catalog_of(request).describe(slots)
+async def _cards(request: Request, models: Sequence[HostedModel]) -> list[Json]:
+    await catalog_of(request).describe(models)
     return [
         {
-            "id": slot.name,
+            "id": hosted.name,
             "object": "model",
-            "created": slot.created,
+            "created": hosted.created,
             "owned_by": "manymodal",
-            "max_model_len": known.context_length if (known := slot.known_description()) else None,
+            "max_model_len": known.context_length if (known := hosted.known_description()) else None,
             "input_modalities": list(known.input_kinds) if known else None,
             "task": known.jobs[0] if known else None,
-            "chats_about_text": family.chats_about_text if (family := slot.known_family()) else None,
-            "aliases": slot.entry.aliases,
-            "state": slot.state,
+            "chats_about_text": family.chats_about_text if (family := hosted.known_family()) else None,
+            "aliases": hosted.entry.aliases,
+            "state": hosted.state,
         }
-        for slot in slots
+        for hosted in models
     ]
 
 
@@ -39,4 +39,4 @@ async def list_models(request: Request) -> Json:
 async def retrieve_model(request: Request, name: str) -> Json:
     if not name:
         return await list_models(request)
-    return (await _cards(request, [find_slot(request, name)]))[0] | {"id": name}
+    return (await _cards(request, [find_model(request, name)]))[0] | {"id": name}

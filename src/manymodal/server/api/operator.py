@@ -6,43 +6,43 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from manymodal.core.errors import Conflict, EngineUnavailable
 from manymodal.dialects.reply import Json
-from manymodal.runtime.slot import Slot
-from manymodal.server.api.shared import catalog_of, find_slot
+from manymodal.server.api.shared import catalog_of, find_model
+from manymodal.serving.hosted import HostedModel
 
 router = APIRouter()
 
 
-def _status(slot: Slot) -> Json:
-    resident, engine = slot.plan and slot.state != "unloaded", slot.model.engine if slot.model else None
+def _status(hosted: HostedModel) -> Json:
+    resident, engine = hosted.plan and hosted.state != "unloaded", hosted.model.engine if hosted.model else None
     return {
-        "id": slot.name,
-        "aliases": slot.entry.aliases,
-        "state": slot.state,
-        "pinned": slot.entry.pinned,
+        "id": hosted.name,
+        "aliases": hosted.entry.aliases,
+        "state": hosted.state,
+        "pinned": hosted.entry.pinned,
         "engine": engine.name if engine else None,
-        "weights_bytes": slot.footprint.weights if resident else 0,
-        "kv_cache_bytes": slot.footprint.cache if resident else 0,
-        "requests_in_flight": slot.requests_in_flight,
-        "error": slot.fault() or slot.last_error,
-    } | ({} if slot.replicas is None else {"replicas": slot.replicas})
+        "weights_bytes": hosted.footprint.weights if resident else 0,
+        "kv_cache_bytes": hosted.footprint.cache if resident else 0,
+        "requests_in_flight": hosted.requests_in_flight,
+        "error": hosted.fault() or hosted.last_error,
+    } | ({} if hosted.replicas is None else {"replicas": hosted.replicas})
 
 
 @router.get("/health")
 async def health(request: Request) -> Json:
-    for slot in catalog_of(request):
-        if fault := slot.fault():
-            raise EngineUnavailable(f"{slot.name}: {fault}")
+    for hosted in catalog_of(request):
+        if fault := hosted.fault():
+            raise EngineUnavailable(f"{hosted.name}: {fault}")
     return {"status": "ok"}
 
 
 @router.get("/ready")
 async def ready(request: Request) -> Json:
     await health(request)
-    for slot in catalog_of(request):
-        if catalog_of(request).must_be_loaded(slot) and slot.state != "loaded":
-            raise EngineUnavailable(f"{slot.name} should be loaded, but is not. {slot.last_error or ''}".strip())
-        if slot.requests_in_flight >= slot.entry.max_num_queued_reqs:
-            raise EngineUnavailable(f"{slot.name}'s queue is full.")
+    for hosted in catalog_of(request):
+        if catalog_of(request).must_be_loaded(hosted) and hosted.state != "loaded":
+            raise EngineUnavailable(f"{hosted.name} should be loaded, but is not. {hosted.last_error or ''}".strip())
+        if hosted.requests_in_flight >= hosted.entry.max_num_queued_reqs:
+            raise EngineUnavailable(f"{hosted.name}'s queue is full.")
     return {"status": "ready"}
 
 
@@ -53,20 +53,20 @@ async def metrics(request: Request) -> Response:
 
 @router.get("/admin/models")
 async def model_states(request: Request) -> Json:
-    return {"object": "list", "data": [_status(slot) for slot in catalog_of(request)]}
+    return {"object": "list", "data": [_status(hosted) for hosted in catalog_of(request)]}
 
 
 @router.post("/admin/models/{name:path}/load")
 async def load_model(request: Request, name: str) -> Json:
-    slot = find_slot(request, name)
-    await catalog_of(request).load(slot)
-    return _status(slot)
+    hosted = find_model(request, name)
+    await catalog_of(request).load(hosted)
+    return _status(hosted)
 
 
 @router.post("/admin/models/{name:path}/unload")
 async def unload_model(request: Request, name: str) -> Json:
-    slot = find_slot(request, name)
-    if slot.entry.pinned:
-        raise Conflict(f"{slot.name} is pinned, so it stays loaded.", "model")
-    await catalog_of(request).unload(slot)
-    return _status(slot)
+    hosted = find_model(request, name)
+    if hosted.entry.pinned:
+        raise Conflict(f"{hosted.name} is pinned, so it stays loaded.", "model")
+    await catalog_of(request).unload(hosted)
+    return _status(hosted)

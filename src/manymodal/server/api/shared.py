@@ -7,24 +7,24 @@ from fastapi import Request
 from fastapi.responses import Response
 
 from manymodal.dialects.reply import ReplyTo
-from manymodal.runtime.catalog import Catalog
-from manymodal.runtime.served import AnyRequest
-from manymodal.runtime.slot import Slot
 from manymodal.server.generation import GenerationResponse
 from manymodal.server.records import record_of
+from manymodal.serving.catalog import Catalog
+from manymodal.serving.hosted import HostedModel
+from manymodal.serving.pipeline import AnyRequest
 
 
 def catalog_of(request: Request) -> Catalog:
     return request.app.state.catalog
 
 
-def find_slot(request: Request, name: str | None) -> Slot:
-    slot = catalog_of(request).find(name)
-    record_of(request.scope).model = slot.name
-    return slot
+def find_model(request: Request, name: str | None) -> HostedModel:
+    hosted = catalog_of(request).find(name)
+    record_of(request.scope).model = hosted.name
+    return hosted
 
 
 def generation(
-    request: Request, slot: Slot, requests: Sequence[AnyRequest], reply: ReplyTo[Any], *, stream: bool
+    request: Request, hosted: HostedModel, requests: Sequence[AnyRequest], reply: ReplyTo[Any], *, stream: bool
 ) -> Response:
-    return GenerationResponse(catalog_of(request), slot, requests, reply, stream=stream)
+    return GenerationResponse(catalog_of(request), hosted, requests, reply, stream=stream)

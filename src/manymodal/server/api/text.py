@@ -14,10 +14,10 @@ from manymodal.dialects.messages.request import CountTokensBody, MessagesBody
 from manymodal.dialects.reply import Json
 from manymodal.dialects.responses.reply import ResponsesReply
 from manymodal.dialects.responses.request import ResponsesBody
-from manymodal.families.base import Family
-from manymodal.runtime.served import prepare
-from manymodal.server.api.shared import catalog_of, find_slot, generation
+from manymodal.families.chat import Family
+from manymodal.server.api.shared import catalog_of, find_model, generation
 from manymodal.server.bodies import documented, in_proportion, read_body
+from manymodal.serving.pipeline import prepare
 
 router = APIRouter()
 
@@ -25,27 +25,27 @@ router = APIRouter()
 @router.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
 async def chat_completions(request: Request) -> Response:
     body = await read_body(request, ChatBody)
-    slot = find_slot(request, body.model)
+    hosted = find_model(request, body.model)
     requests = await in_proportion(request, body.translate)
-    return generation(request, slot, requests, ChatReply(body, body.model or slot.name), stream=body.stream)
+    return generation(request, hosted, requests, ChatReply(body, body.model or hosted.name), stream=body.stream)
 
 
 @router.post("/v1/completions", openapi_extra=documented(CompletionBody))
 async def completions(request: Request) -> Response:
     body = await read_body(request, CompletionBody)
-    slot = find_slot(request, body.model)
+    hosted = find_model(request, body.model)
     requests = await in_proportion(request, body.translate)
-    return generation(request, slot, requests, CompletionReply(body, body.model or slot.name), stream=body.stream)
+    return generation(request, hosted, requests, CompletionReply(body, body.model or hosted.name), stream=body.stream)
 
 
 @router.post("/v1/responses", openapi_extra=documented(ResponsesBody))
 async def create_response(request: Request) -> Response:
     body = await read_body(request, ResponsesBody)
-    slot, store = find_slot(request, body.model), request.app.state.responses
+    hosted, store = find_model(request, body.model), request.app.state.responses
     earlier = body.recall(store)
     exchange = await in_proportion(request, lambda: body.translate(*earlier))
-    reply = ResponsesReply(body, exchange, body.model or slot.name, store)
-    return generation(request, slot, [exchange.request], reply, stream=body.stream)
+    reply = ResponsesReply(body, exchange, body.model or hosted.name, store)
+    return generation(request, hosted, [exchange.request], reply, stream=body.stream)
 
 
 @router.get("/v1/responses/{response_id}")
@@ -62,16 +62,16 @@ async def delete_response(request: Request, response_id: str) -> Json:
 @router.post("/v1/messages", openapi_extra=documented(MessagesBody))
 async def create_message(request: Request) -> Response:
     body = await read_body(request, MessagesBody)
-    slot = find_slot(request, body.model)
+    hosted = find_model(request, body.model)
     translated = await in_proportion(request, body.translate)
-    return generation(request, slot, [translated], MessagesReply(body, body.model or slot.name), stream=body.stream)
+    return generation(request, hosted, [translated], MessagesReply(body, body.model or hosted.name), stream=body.stream)
 
 
 @router.post("/v1/messages/count_tokens", openapi_extra=documented(CountTokensBody))
 async def count_tokens(request: Request) -> Json:
     body = await read_body(request, CountTokensBody)
-    with (slot := find_slot(request, body.model)).admit():
-        family = cast(Family, await catalog_of(request).family_that_does(slot, "chat"))
+    with (hosted := find_model(request, body.model)).admit():
+        family = cast(Family, await catalog_of(request).family_that_does(hosted, "chat"))
         try:
             ((prompt, _),) = await prepare(family, [await in_proportion(request, body.translate)])
         except ContextLengthExceeded as error:

@@ -9,9 +9,9 @@ from fastapi.responses import JSONResponse, Response
 
 from manymodal.dialects.reply import Json
 from manymodal.dialects.tokenize import DetokenizeBody, TokenizeBody
+from manymodal.families.base import AnyFamily
 from manymodal.families.defaults import check_token_ids
-from manymodal.families.specialist import AnyFamily
-from manymodal.server.api.shared import catalog_of, find_slot
+from manymodal.server.api.shared import catalog_of, find_model
 from manymodal.server.bodies import documented, in_proportion, read_body
 
 router = APIRouter()
@@ -20,9 +20,9 @@ router = APIRouter()
 @contextlib.asynccontextmanager
 async def _family(request: Request, name: str | None) -> AsyncIterator[AnyFamily]:
     """No weights are loaded. lm-evaluation-harness names no model on the tokenizer routes."""
-    slot = find_slot(request, name or catalog_of(request).default.name)
-    with slot.admit():
-        yield await slot.family()
+    hosted = find_model(request, name or catalog_of(request).default.name)
+    with hosted.admit():
+        yield await hosted.family()
 
 
 @router.post("/tokenize", openapi_extra=documented(TokenizeBody))

@@ -1,0 +1,1 @@
+"""The hot operations, in plain PyTorch, for CPUs and for CUDA."""

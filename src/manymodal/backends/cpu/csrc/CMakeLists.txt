@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.18)
+project(manymodal_kernels LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NOSTRIP module.cpp program.cpp experts.cpp dispatch.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# GNU OpenMP resolves to the copy that torch has loaded, so both use the same threads. Another
+# runtime would be a second copy in the process, so other compilers get plain threads.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  find_package(OpenMP)
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
+  endif()
+endif()
+
+function(add_instruction_set name)
+  add_library(isa_${name} OBJECT isa.cpp)
+  target_compile_definitions(isa_${name} PRIVATE ISA=${name})
+  target_compile_options(isa_${name} PRIVATE ${ARGN})
+  target_link_libraries(_native PRIVATE isa_${name})
+endfunction()
+
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  add_instruction_set(avx2 -mavx2 -mfma)
+  add_instruction_set(avx512 ${avx512})
+  add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16 -mavx512vnni)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION manymodal/backends/cpu)

@@ -1,0 +1,1 @@
+"""PyTorch's fused CUDA kernels."""

@@ -1,0 +1,1 @@
+"""Plain PyTorch: the portable path, and the definition that the others are tested against."""

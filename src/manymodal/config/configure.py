@@ -1,0 +1,114 @@
+"""Gathers the settings, and explains what is wrong with them. Flags beat MANYMODAL_* variables, which beat the file."""
+
+import difflib
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from pydantic_settings import EnvSettingsSource
+
+from manymodal.config.config_file import ConfigFile, Place
+from manymodal.config.settings import DefaultSampling, ModelEntry, ModelSettings, Settings, parse_entry
+from manymodal.core.errors import LoadError
+
+_OTHER_NAMES = {
+    **dict.fromkeys(("context", "context_length", "max_length", "n_ctx"), "max_model_len"),
+    **dict.fromkeys(("path", "repo", "id", "source"), "model"),
+    "ttl": "idle_timeout",
+    "pin": "pinned",
+}
+_LEVELS: list[tuple[type[BaseModel], str]] = [
+    (Settings, "at the top level"),
+    (ModelEntry, "in a model's entry"),
+    (DefaultSampling, "under a model's 'sampling:'"),
+]
+_SHAPES = {
+    "list_type": "This must be a list. Put each item on a line of its own, starting with '- '",
+    "model_type": "This must hold keys and values, indented below it",
+    "missing": "This is required: a Hugging Face id or a folder",
+}
+
+
+def load_settings(flags: Mapping[str, Any], config_file: Path | None = None) -> Settings:
+    """A flag that is None was not given."""
+    given = {key: value for key, value in flags.items() if value is not None}
+    if "models" in given:
+        given["models"] = [parse_entry(text) | {"preload": True} for text in given["models"]]
+    file = ConfigFile(config_file) if config_file else None
+    try:
+        variables = EnvSettingsSource(Settings)()
+    except ValueError as error:
+        raise LoadError(f"MANYMODAL_MODELS and MANYMODAL_MODEL_OPTIONS must hold JSON: {error}.") from error
+
+    def origin(place: Place) -> str:
+        key = str(place[0])
+        if key in given:
+            return "MODEL" if key == "models" else "--" + key.replace("_", "-")
+        in_file = file and key not in variables
+        return f"{file.locate(place)}: {_path(place)}" if file and in_file else f"MANYMODAL_{key.upper()}"
+
+    settings = _validated((file.values if file else {}) | variables | given, origin)
+    for entry in settings.models:
+        entry.model_fields_set.difference_update((variables | given).keys() & ModelSettings.model_fields.keys())
+        if file and "models" not in variables | given and (beside := file.path.parent / entry.model).is_dir():
+            entry.name, entry.model = entry.served_name, str(beside)
+    _check_models(settings, origin)
+    return settings
+
+
+def settings_from_values(values: Mapping[str, Any]) -> Settings:
+    """From a program's own keys and values, which beat the variables."""
+    settings = _validated(values, _path)
+    _check_models(settings, _path)
+    return settings
+
+
+def _path(place: Place) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)[1:]
+
+
+def _validated(values: Mapping[str, Any], origin: Callable[[Place], str]) -> Settings:
+    if unknown := sorted(values.keys() - Settings.model_fields.keys()):  # pydantic would obey one like _env_file
+        raise LoadError(f"{origin((unknown[0],))}: {_unknown_key((unknown[0],))}")
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")  # a misspelling comes first
+        raise LoadError(f"{origin(fault['loc'])}: {_explain(fault)}") from error
+
+
+def _unknown_key(place: Place) -> str:
+    key, kind = str(place[-1]).lower(), _LEVELS[min(max(len(place) - 2, 0), 2)][0]
+    if key not in kind.model_fields:
+        for other, where in _LEVELS:
+            if key in other.model_fields:
+                return f"This key belongs {where}."
+    similar = difflib.get_close_matches(_OTHER_NAMES.get(key, key), kind.model_fields, n=1)
+    hint = f"Did you mean '{similar[0]}'?" if similar else f"The keys here are {', '.join(kind.model_fields)}."
+    return f"There is no such key. {hint}"
+
+
+def _explain(fault: ErrorDetails) -> str:
+    if fault["type"] == "extra_forbidden":
+        return _unknown_key(fault["loc"])
+    reason = _SHAPES.get(fault["type"]) or fault["msg"].removeprefix("Value error, ")
+    is_shown = isinstance(fault["input"], str) and not str(fault["loc"][0]).endswith(("_key", "_token"))
+    return f"{reason}, not '{fault['input'][:80]}'." if is_shown and fault["type"] not in _SHAPES else f"{reason}."
+
+
+def _check_models(settings: Settings, origin: Callable[[Place], str]) -> None:
+    if not settings.models:
+        raise LoadError("Name a model to serve, such as: manymodal serve HuggingFaceTB/SmolLM2-360M-Instruct")
+    names: Counter[str] = Counter()
+    for index, entry in enumerate(settings.models):
+        names.update(own := dict.fromkeys((entry.served_name, *entry.aliases), 1))
+        if repeated := [name for name in own if names[name] > 1]:
+            fix = "Give one another name, with NAME=MODEL or 'name:'"
+            raise LoadError(f"{origin(('models', index))}: Two models are both named '{repeated[0]}'. {fix}.")
+    pinned, most = sum(entry.pinned for entry in settings.models), settings.max_loaded_models
+    if most and (needed := pinned + (pinned < len(settings.models))) > most:
+        reason = f"{pinned} of the {len(settings.models)} models are pinned, so at least {needed} must fit at once"
+        raise LoadError(f"{origin(('max_loaded_models',))}: {reason}. Raise it, or pin fewer.")

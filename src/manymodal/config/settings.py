@@ -1,0 +1,129 @@
+"""What an operator can set, for the daemon and for each model."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, DirectoryPath, Field, PositiveInt, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from manymodal.config.setting_values import DtypeName, EngineName, HubName, LogFormat, Quantization
+from manymodal.config.units import Seconds, Size
+from manymodal.core.sampling_fields import SamplingFields
+
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+
+
+def _listed(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return json.loads(value) if value.startswith("[") else [item.strip() for item in value.split(",")]
+
+
+def _expanded(path: Any) -> Any:
+    return Path(path).expanduser() if isinstance(path, str | Path) else path
+
+
+Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
+
+
+class DefaultSampling(SamplingFields):
+    """Outranks the checkpoint's defaults, and yields to the request."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    max_tokens: PositiveInt | None = None
+
+
+class ModelSettings(BaseModel):
+    """Set for all models, or in one model's entry."""
+
+    engine: EngineName = "auto"
+    device: str = "auto"
+    dtype: Annotated[DtypeName, BeforeValidator(lambda x: _DTYPES.get(x, x) if isinstance(x, str) else x)] = "auto"
+    quantization: Annotated[Quantization | None, BeforeValidator(lambda x: None if x == "none" else x)] = None
+    kernels: str = "auto"
+    speculation: bool = True
+    tensor_parallel_size: PositiveInt = 1
+    enforce_eager: bool = False
+    hub: HubName = "huggingface"
+    revision: str | None = None
+    max_model_len: PositiveInt | None = None
+    max_num_seqs: PositiveInt = 64
+    max_num_queued_reqs: PositiveInt = 1024
+    kv_cache_memory_bytes: Size | None = None
+    stall_timeout: Seconds = 600
+    idle_timeout: Annotated[Seconds | None, BeforeValidator(lambda x: None if x in ("never", "0", 0) else x)] = None
+
+    # These count only on a cluster.
+    replicas: int = Field(1, ge=0)
+    max_replicas: PositiveInt | None = None
+    gpus: float | None = Field(None, ge=0)
+    cpus: float | None = Field(None, gt=0)
+
+
+class ModelEntry(ModelSettings):
+    model_config = ConfigDict(extra="forbid")
+
+    model: str = Field(min_length=1)
+    name: str | None = Field(None, min_length=1)
+    aliases: Names = []
+    pinned: bool = False
+    preload: bool = False
+    sampling: DefaultSampling = DefaultSampling()
+    options: dict[str, Any] = {}
+
+    @property
+    def served_name(self) -> str:
+        return self.name or self.model
+
+    @property
+    def fewest_replicas(self) -> int:
+        return max(self.replicas, self.pinned)
+
+    @property
+    def most_replicas(self) -> int:
+        return max(self.replicas, self.max_replicas or 1)
+
+
+def parse_entry(text: str) -> dict[str, Any]:
+    """[NAME=]MODEL. A folder's own name may hold an equals sign."""
+    name, equals, model = text.partition("=")
+    return {"name": name, "model": model} if equals and not Path(text).is_dir() else {"model": text}
+
+
+class Settings(BaseSettings, ModelSettings):
+    model_config = SettingsConfigDict(env_prefix="MANYMODAL_", env_ignore_empty=True, extra="forbid")
+
+    models: list[ModelEntry] = []
+    model_options: dict[str, Any] = {}
+    memory_budget: Size | None = None
+    max_loaded_models: PositiveInt | None = None
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    hf_token: str | None = Field(None, repr=False)
+    offline: bool = False
+
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    api_key: str | None = Field(None, min_length=1, repr=False)
+    admin_key: str | None = Field(None, min_length=1, repr=False)
+    allowed_origins: Annotated[Names, NoDecode] = []
+    allow_private_media: bool = False
+    allowed_local_media_path: Annotated[DirectoryPath | None, BeforeValidator(_expanded)] = None
+
+    request_timeout: Seconds = 3600
+    load_timeout: Seconds = 600
+    drain_timeout: Seconds = 20
+    response_store_bytes: Size = 256 << 20
+    log_format: LogFormat = "text"
+    enable_log_requests: bool = False
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _read_short_entries(cls, entries: Any) -> Any:
+        return [parse_entry(e) if isinstance(e, str) else e for e in entries] if isinstance(entries, list) else entries
+
+    def completed(self, entry: ModelEntry) -> ModelEntry:
+        """With the common settings filled in where it has none of its own."""
+        common = {key: getattr(self, key) for key in ModelSettings.model_fields.keys() - entry.model_fields_set}
+        return entry.model_copy(update=common | {"options": self.model_options | entry.options})

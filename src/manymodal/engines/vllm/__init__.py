@@ -1,0 +1,1 @@
+"""The engine that hands finished prompts to vLLM."""

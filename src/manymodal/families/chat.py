@@ -1,0 +1,256 @@
+"""The three-method contract that every request goes through, and what any causal model needs to meet it."""
+
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import transformers
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from manymodal.backends.ops import Kernels
+from manymodal.constraints.compiler import ConstraintCompiler
+from manymodal.core.checkpoint import Checkpoint
+from manymodal.core.engine import Engine
+from manymodal.core.errors import ContextLengthExceeded, InvalidRequest, LoadError, Unsupported
+from manymodal.core.events import Event
+from manymodal.core.prompt import Echo, MediaInput, Prompt
+from manymodal.core.request import AudioPart, Chat, RawPrompt, Request
+from manymodal.core.sampling import ReplyStructure, Sampling
+from manymodal.core.tasks import Job
+from manymodal.families import dimensions
+from manymodal.families.defaults import SamplingDefaults, check_token_ids
+from manymodal.layers.decoder import BatchedModel
+from manymodal.layers.pretrained import load_pretrained
+from manymodal.media.fetch import FetchPolicy
+from manymodal.media.loader import MediaLoader
+from manymodal.parsing import reasoning
+from manymodal.parsing.calls.reader import TAGGED, read_reply
+from manymodal.parsing.calls.syntax import CallSyntax
+from manymodal.parsing.events import text_events, with_grounding
+from manymodal.parsing.structure import plan_structure, reasoning_state
+from manymodal.prompting.chat_template import ChatTemplate, template_sources
+from manymodal.prompting.control_tokens import ControlTokens
+from manymodal.prompting.tools import results_in_call_order, with_tagged_tools
+from manymodal.prompting.truncation import build_truncated
+from manymodal.tokenizing.tokenizer import Tokenizer
+from manymodal.weights.store import Weights
+
+_TOKENS_THAT_OPEN_A_REPLY = 12
+
+
+@dataclass(frozen=True)
+class FamilyOptions:
+    max_model_len: int | None = None
+    fetch_policy: FetchPolicy = field(default_factory=FetchPolicy)
+    model_options: Mapping[str, Any] = field(default_factory=dict)
+    default_sampling: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Description(NamedTuple):
+    context_length: int
+    input_kinds: tuple[str, ...]
+    jobs: tuple[Job, ...] = ("chat",)  # its main one first
+
+
+class ModelOptions(BaseModel):
+    """What an operator may set for one model. A family with options of its own subclasses this."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class Family:
+    """As it stands, this serves any causal model that transformers loads. Subclasses override what differs.
+
+    Requests call it from several threads at once, so nothing that varies by request is stored on it.
+    """
+
+    input_kinds: ClassVar[tuple[str, ...]] = ("text",)
+    auto_model_class: ClassVar[str | None] = "AutoModelForCausalLM"  # None where transformers has no class
+    runs_on_vllm: ClassVar[bool] = True  # if so, a family that takes media has `vllm_media`
+    options_class: ClassVar[type[ModelOptions]] = ModelOptions
+    request_fields: ClassVar[tuple[str, ...]] = ()  # of min_pixels, max_pixels, platform and format
+    markers: ClassVar[tuple[str, ...]] = ()  # special tokens that users may type, and that replies keep
+
+    def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
+        self.checkpoint = checkpoint
+        self.options: Any = self._read_options(options.model_options)
+        self.media = MediaLoader(options.fetch_policy)
+        self.config = self.read_config()
+        self.text_config = self.config.get_text_config()
+        self.vocabulary: int = self.text_config.vocab_size
+        self.context_length = dimensions.context_length(self.text_config, options.max_model_len)
+
+        self.tokenizer = tokenizer = self.load_tokenizer()
+        sources = self.template_sources()
+        self.controls = ControlTokens(tokenizer, "".join(sources.values()), self.markers)
+        takes_media = len(self.input_kinds) > 1
+        self.template = ChatTemplate(sources, tokenizer, self.controls, takes_media=takes_media) if sources else None
+        self._native_calls = self.template.call_syntax if self.template else None
+        added = {token.content: token_id for token_id, token in tokenizer.added.items()}
+        self._reasons = reasoning.CLOSER in added or reasoning.CLOSER in "".join(sources.values())
+        shown = (*self.markers, *(self._native_calls or TAGGED).markers, reasoning.OPENER, reasoning.CLOSER)
+        self._hidden_ids = tokenizer.special_ids - {added[marker] for marker in shown if marker in added}
+
+        stated = {"eos_token_id": getattr(self.text_config, "eos_token_id", None)}
+        self.generation_config = stated | checkpoint.read_json("generation_config.json")
+        self._defaults = SamplingDefaults(
+            self.generation_config, tokenizer.pretrained.eos_token_id, self.vocabulary, options.default_sampling
+        )
+        self.constraints = ConstraintCompiler(tokenizer, self.vocabulary, self._hidden_ids | self._defaults.end_ids)
+
+    @classmethod
+    def describe(cls, checkpoint: Checkpoint, max_model_len: int | None) -> Description:
+        """Without reading the tokenizer."""
+        family = cls.__new__(cls)
+        family.checkpoint = checkpoint
+        text_config = family.read_config().get_text_config()
+        return Description(dimensions.context_length(text_config, max_model_len), cls.input_kinds)
+
+    def build_inputs(self, request: Request) -> Prompt:
+        """Tokens and media. This blocks, and needs no weights."""
+        chat = request.input
+        if not (isinstance(chat, Chat) and chat.truncate):
+            return self._build_prompt(request)
+        return build_truncated(
+            chat,
+            lambda shorter: self._build_prompt(replace(request, input=shorter)),
+            self.context_length,
+            request.options.max_tokens,
+        )
+
+    def build_generate_kwargs(self, request: Request, prompt: Prompt) -> Sampling:
+        """This blocks too, while a constraint compiles."""
+        sampling = self._defaults.resolve(request.options, prompt, self.context_length)
+        chat, answer, budget = request.input, request.options.output_format, request.options.reasoning_budget
+        structure, syntax = ReplyStructure(formatted=answer is not None), self._native_calls or TAGGED
+        if isinstance(chat, Chat):
+            syntax, prompt_end = self.call_syntax(chat), prompt.token_ids[-_TOKENS_THAT_OPEN_A_REPLY:]
+            state = reasoning_state(chat, self.tokenizer.decode(prompt_end)[0]) if self._reasons else "none"
+            structure = plan_structure(chat, answer, syntax, state)
+        return replace(
+            sampling, reading=structure, constraint=self.constraints.compile(request, structure, syntax, budget)
+        )
+
+    def build_streaming_iter(self, engine: Engine, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Event, None]:
+        """One choice's events. Closing the generator cancels the work."""
+        events = text_events(engine.generate(prompt, sampling), self.tokenizer, prompt, sampling, self._hidden_ids)
+        if sampling.reading.call_syntax or sampling.reading.reasoning != "none":
+            events = read_reply(events, sampling.reading)
+        if size := prompt.picture_size:
+            return with_grounding(events, lambda text: self.read_grounding(text, size))
+        return events
+
+    def read_config(self) -> Any:
+        return transformers.AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+
+    def load_tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.checkpoint)
+
+    def template_sources(self) -> dict[str, str]:
+        return template_sources(self.checkpoint, self.tokenizer)
+
+    @property
+    def chats_about_text(self) -> bool:
+        return self.template is not None
+
+    def build_chat(self, chat: Chat) -> Prompt:
+        """A family that takes media, or whose format is in no template, overrides this."""
+        return Prompt(self.controls.encode(self.render(chat)), opens_reply=chat.ending == "reply")
+
+    def call_syntax(self, chat: Chat) -> CallSyntax:
+        """How the model will write its calls, given the prompt that `with_tools_shown` makes."""
+        return self._native_calls or TAGGED
+
+    def with_tools_shown(self, chat: Chat) -> Chat:
+        """The chat for `build_chat`. Unless the template knows tools, they and their use become ordinary text."""
+        return chat if self._native_calls else with_tagged_tools(chat, self.controls.escape)
+
+    def render(self, chat: Chat) -> str:
+        if self.template is None:
+            raise Unsupported("This model has no chat template. Send it a prompt at /v1/completions.", "messages")
+        rendered = self.template.render(chat)
+        self._refuse_if_vast([self.controls.unescape(rendered)], "messages")  # templates choose which reasoning to keep
+        return rendered
+
+    def read_grounding(self, text: str, picture_size: tuple[int, int]) -> Mapping[str, Any] | None:
+        """The boxes and the action in a reply, for a family whose prompts give a `picture_size`."""
+        return None
+
+    def missing_batched_feature(self) -> str | None:
+        """What keeps this checkpoint off the batched engine, if anything."""
+        return f"the {self.checkpoint.model_type} architecture"
+
+    def cached_values_per_token(self) -> int:
+        return dimensions.cached_values_per_token(self.text_config)
+
+    def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
+        raise NotImplementedError
+
+    def load_reference(self, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
+        """`options` are for `from_pretrained`: a device map, attention and quantization."""
+        if self.auto_model_class is None:
+            raise LoadError(f"transformers cannot run {self.checkpoint.model_type}. Use --engine auto or batched.")
+        kind = getattr(transformers, self.auto_model_class)
+        return load_pretrained(kind, self.checkpoint.folder, dtype=dtype, **{"device_map": device, **options})
+
+    def reference_media_inputs(self, prompt: Prompt) -> Mapping[str, Any]:
+        """What transformers' `generate` needs besides the token ids."""
+        return {}
+
+    def vllm_media(self, prompt: Prompt) -> list[MediaInput]:
+        return []
+
+    def _read_options(self, given: Mapping[str, Any]) -> ModelOptions:
+        try:
+            return self.options_class(**given)
+        except ValidationError as error:
+            fault, known = error.errors()[0], ", ".join(self.options_class.model_fields) or "none"
+            raise LoadError(
+                f"Model option {fault['loc'][0]}: {fault['msg']}. This family's options: {known}."
+            ) from error
+
+    def _refuse_if_vast(self, texts: Iterable[str], param: str) -> None:
+        if self.tokenizer.surely_exceeds(texts, self.context_length):
+            raise ContextLengthExceeded(self.context_length, 2 * self.context_length, param, exact=False)
+
+    def _build_prompt(self, request: Request) -> Prompt:
+        given, param, limit = request.input, request.input_param, self.context_length
+        self._refuse_if_vast(given.texts(), param)
+        if isinstance(given, Chat):
+            chat = self._checked(given)
+            if chat.involves_tools:
+                tools = () if chat.tool_choice.mode == "none" else chat.tools
+                chat = self.with_tools_shown(replace(chat, messages=results_in_call_order(chat.messages), tools=tools))
+            prompt = self.build_chat(chat)
+        else:
+            prompt = self._build_raw(given)
+        length = len(prompt.token_ids)
+        if length == 0:
+            raise InvalidRequest("The prompt is empty, and this model adds no start token of its own.", param)
+        if length > limit or (length == limit and request.options.max_tokens != 0):
+            raise ContextLengthExceeded(limit, length, param)
+        check_token_ids(prompt.token_ids, self.vocabulary, param)
+        return prompt
+
+    def _checked(self, chat: Chat) -> Chat:
+        asked = dict(chat.family_fields)
+        for part in chat.media:
+            if part.kind not in self.input_kinds:
+                kinds = " and ".join(self.input_kinds)
+                raise Unsupported(f"{part.where} is {part.kind}, but this model takes only {kinds}.", part.where)
+            if not isinstance(part, AudioPart):
+                asked |= {name: 1 for name in ("min_pixels", "max_pixels") if getattr(part.sizing, name)}
+        for name in sorted(asked.keys() - set(self.request_fields)):
+            raise Unsupported(f"This model cannot honour '{name}'.", name)
+        return chat
+
+    def _build_raw(self, raw: RawPrompt) -> Prompt:
+        if not isinstance(raw.content, str):
+            check_token_ids(raw.content, self.vocabulary, "prompt")
+            return Prompt(raw.content, echo=Echo(*self.tokenizer.decode(raw.content)) if raw.echo else None)
+        ids = self.tokenizer.encode(raw.content, add_special_tokens=raw.add_special_tokens)
+        if not raw.echo:
+            return Prompt(ids)
+        offsets = self.tokenizer.offsets_in(raw.content, ids, add_special_tokens=raw.add_special_tokens)
+        return Prompt(ids, echo=Echo(raw.content, offsets))

@@ -1,0 +1,1 @@
+"""DeepSeek-VL2: tiny, small and full."""

@@ -1,0 +1,139 @@
+"""DeepSeek-VL2: tiny, small and full."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from manymodal.backends.ops import Kernels
+from manymodal.core.checkpoint import Checkpoint, ConfigValues
+from manymodal.core.errors import InvalidRequest
+from manymodal.core.prompt import Prompt
+from manymodal.core.request import Chat, ImagePart
+from manymodal.families.chat import FamilyOptions
+from manymodal.families.deepseek_v2 import decoder as deepseek
+from manymodal.families.deepseek_v2.family import DeepseekV2Family
+from manymodal.families.deepseek_vl2.encoder import DeepseekVl2Encoder
+from manymodal.layers.decoder import BatchedModel
+from manymodal.media.images import decode_image, normalised, pixels_of
+from manymodal.parsing.grounding import Size, read_deepseek_boxes
+from manymodal.prompting.own_format import refuse_template_features
+from manymodal.prompting.placeholders import NO_PLACE, Filling, Piece, fill_slots
+from manymodal.prompting.turns import TurnRules, fit_turns
+from manymodal.weights.store import Weights
+
+# What the published configs leave out.
+_VISION_DEFAULTS = {"heads": 16, "image_size": 384}
+_PROJECTOR_DEFAULTS = {"input_dim": 1152, "n_embed": 2048, "mlp_ratio": 1, "downsample_ratio": 2}
+
+_MOST_IMAGES_TILED = 2
+_TURNS = TurnRules(leading_system=True, later_system=False, repeated_roles=False, leading_assistant=False)
+
+
+def _best_canvas(size: Size, candidates: list[list[int]]) -> Size:
+    """The one that keeps the most pixels, and of those the smallest."""
+
+    def merit(canvas: list[int]) -> tuple[int, int]:
+        scale = min(canvas[0] / size[0], canvas[1] / size[1])
+        return min(int(size[0] * scale) * int(size[1] * scale), size[0] * size[1]), -canvas[0] * canvas[1]
+
+    width, height = max(candidates, key=merit)
+    return width, height
+
+
+class DeepseekVl2Family(DeepseekV2Family):
+    input_kinds = ("text", "image")
+    runs_on_vllm = False
+    auto_model_class = None
+    markers = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")
+    chats_about_text = True
+
+    def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
+        super().__init__(checkpoint, options)
+        processor = checkpoint.read_json("processor_config.json")
+        self._candidates = processor.get("candidate_resolutions") or self.config.candidate_resolutions
+        self._mean, self._deviation = (processor.get(key, [0.5] * 3) for key in ("image_mean", "image_std"))
+        self._slot = self.controls.id_of("<image>")
+
+    def read_config(self) -> Any:
+        stated = self.checkpoint.config
+        config = ConfigValues(**stated)
+        config.text_config = deepseek.read_config(config.language_config)
+        config.vision_config = ConfigValues(**_VISION_DEFAULTS | config.vision_config)
+        config.projector_config = ConfigValues(**_PROJECTOR_DEFAULTS | stated.get("projector_config", {}))
+        return config
+
+    def template_sources(self) -> dict[str, str]:
+        return {}  # a template left in the folder is the text model's
+
+    def build_chat(self, chat: Chat) -> Prompt:
+        refuse_template_features(chat)
+        tiled = len(chat.images) <= _MOST_IMAGES_TILED
+        fillings = (self._views(image, tiled and not image.sizing.low_detail) for image in chat.images)
+        return fill_slots(chat, self._encode_turns(chat), {self._slot}, fillings, self.context_length)
+
+    def _encode_turns(self, chat: Chat) -> list[int]:
+        """The makers tokenize each piece by itself, and put a message's images before its text."""
+        pretrained, encode, escape = self.tokenizer.pretrained, self.controls.encode, self.controls.escape
+        turns = fit_turns((replace(m, parts=(*m.media, m.text)) for m in chat.messages), _TURNS)
+        if turns[-1].role != "user" and chat.ending != "continue":
+            raise InvalidRequest("The last message must be the user's, or one to be continued.", "messages")
+        ids = [pretrained.bos_token_id]
+        for turn in turns:
+            if turn.role == "user":
+                body = "".join(escape(part) if isinstance(part, str) else "<image>\n" for part in turn.parts).strip()
+                first, *others = f"<|User|>: {body}\n\n<|Assistant|>:".split("<image>")
+                ids += encode(first) + [token for piece in others for token in (self._slot, *encode(piece))]
+            elif turn.media:
+                raise InvalidRequest(NO_PLACE, turn.media[0].where)
+            elif turn is turns[-1]:
+                ids += encode(escape(turn.text.lstrip()))
+            else:
+                ids += encode(escape(turn.text.strip())) + [pretrained.eos_token_id] * (turn.role == "assistant")
+        return ids
+
+    def _views(self, part: ImagePart, tiled: bool) -> Filling:
+        vision = self.config.vision_config
+        tile = (vision.image_size, vision.image_size)
+
+        def prepare(data: bytes) -> tuple[list[Tensor], Size]:
+            image = decode_image(data, part.where)
+            canvas = _best_canvas(image.size, self._candidates) if tiled else tile
+            return [self._fitted(image, size) for size in (tile, canvas)], image.size
+
+        picture = self.media.load([part.url], part.where, tiled, prepare)
+        side = -(-(vision.image_size // vision.patch_size) // self.config.projector_config.downsample_ratio)
+        rows, columns = (side * pixels // vision.image_size for pixels in picture.tensors[1].shape[1:])
+        return Filling(
+            picture.key, [Piece(side * (side + 1) + 1 + rows * (columns + 1), picture.tensors)], picture.facts
+        )
+
+    def _fitted(self, image: Image.Image, size: Size) -> Tensor:
+        scale = min(size[0] / image.width, size[1] / image.height)
+        if min(image.size) * scale < 1:  # ImageOps.pad would round a sliver away and return only padding
+            image = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
+        return pixels_of(ImageOps.pad(image, size, color=tuple(int(level * 255) for level in self._mean)))
+
+    def read_grounding(self, text: str, picture_size: Size) -> Mapping[str, Any] | None:
+        return read_deepseek_boxes(text, picture_size)
+
+    def missing_batched_feature(self) -> str | None:
+        assumed = [
+            (self.config, "tile_tag", "2D"),
+            (self.config, "global_view_pos", "head"),
+            (self.config.projector_config, "projector_type", "downsample_mlp_gelu"),
+            (self.config.projector_config, "depth", 2),
+        ]
+        for config, key, value in assumed:
+            if getattr(config, key, value) != value:
+                return f"{key} = {getattr(config, key)}"
+        return super().missing_batched_feature()
+
+    def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
+        encoder = DeepseekVl2Encoder(self.config.vision_config, self.config.projector_config, weights, kernels)
+        decoder = deepseek.load_decoder(self.text_config, weights.under("language"), kernels, vl=True)
+        return BatchedModel(
+            decoder, lambda views: encoder(*(normalised(x, self._mean, self._deviation) for x in views))
+        )

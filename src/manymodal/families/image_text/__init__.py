@@ -1,0 +1,1 @@
+"""Any other image-text model that transformers loads."""

@@ -1,0 +1,1 @@
+"""Qwen's first generation."""

@@ -1,0 +1,167 @@
+"""Gets one clip transcribed. It is cut at pauses into passages, which the engine then works on side by side.
+
+No passage is shown the text of the one before. That is what lets them share a batch, and it keeps one passage's
+mistake from being copied through the rest.
+"""
+
+import asyncio
+import secrets
+from collections import deque
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import cast
+
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+from manymodal.core.engine import Engine
+from manymodal.core.errors import GenerationFailed
+from manymodal.core.events import Usage
+from manymodal.core.sampling import Sampling
+from manymodal.core.speech import Heard, Samples, Segment, SpeechRequest, Window, WindowOutput, WindowPrompt
+from manymodal.families.whisper.passage import RATE, Passage
+from manymodal.families.whisper.segments import Attempt
+from manymodal.families.whisper.vocabulary import Vocabulary
+from manymodal.tokenizing.tokenizer import Tokenizer
+
+_UNSPACED_LANGUAGES = ("zh", "yue", "ja", "th", "lo", "my")
+# Whisper's own thresholds, and its ladder of temperatures.
+_LOWEST_LOGPROB, _HIGHEST_COMPRESSION, _NO_SPEECH = -1.0, 2.4, 0.6
+_WARMER = (0.2, 0.4, 0.6, 0.8, 1.0)
+_SHORTEST_TO_HALVE_SECONDS = 6
+_FEWEST_FRAMES = 10  # that can hold a word
+
+
+@dataclass(frozen=True)
+class Clip:
+    request: SpeechRequest
+    runs: Iterator[Samples]  # decoded as they are asked for
+    duration: float
+    language: str | None
+    context: Sequence[int]
+
+
+class Listener:
+    def __init__(self, clip: Clip, engine: Engine, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
+        self._clip, self._engine, self._tokenizer, self._vocabulary = clip, engine, tokenizer, vocabulary
+        self._language = clip.language
+        self._detecting = asyncio.Lock()
+        self._usage = Usage()
+
+    async def events(self) -> AsyncGenerator[Heard, None]:
+        pending: deque[tuple[asyncio.Task[list[Segment]], int]] = deque()
+        passages = self._passages()
+        try:
+            while found := await asyncio.to_thread(next, passages, None):
+                passage, end = found
+                pending.append((asyncio.create_task(self._hear(passage)), end))
+                while pending and (pending[0][0].done() or len(pending) >= self._engine.choices_at_once):
+                    yield await self._report(*pending.popleft())
+            while pending:
+                yield await self._report(*pending.popleft())
+        finally:
+            for work, _ in pending:
+                if not work.cancel() and not work.cancelled():
+                    work.exception()  # or asyncio would log it as never retrieved
+
+    def _passages(self) -> Iterator[tuple[Passage | None, int]]:
+        """Each with the place in the clip that has been reached."""
+        position = 0
+        for samples in self._clip.runs:
+            yield Passage.within(samples, position), (position := position + len(samples))
+
+    async def _report(self, work: asyncio.Task[list[Segment]], end: int) -> Heard:
+        segments = await work
+        usage = replace(self._usage, audio_seconds=end / RATE)
+        return Heard(segments, LANGUAGES[self._written_language], self._clip.duration, usage)
+
+    @property
+    def _written_language(self) -> str:
+        return self._language if self._language and self._clip.request.job == "transcription" else "en"
+
+    async def _hear(self, passage: Passage | None, *, doubted: bool = False) -> list[Segment]:
+        """A `doubted` passage is what the model left of a window, if it is faint or the model saw no more to come."""
+        if passage is None:
+            return []  # given silence, Whisper makes something up
+        window = Window(passage.samples)
+        language = await self._language_in(window)
+        attempt = await self._attempt(window, language, self._clip.request.temperature)
+        if _is_not_speech(attempt, passage, doubted=doubted):
+            return []
+        if _is_stuck(attempt) and passage.seconds >= _SHORTEST_TO_HALVE_SECONDS:
+            # Real repetition is heard rightly in shorter windows, where a warmer attempt would garble it.
+            window.encoded = None
+            first, second = await asyncio.to_thread(passage.halves)
+            return await self._hear(first) + await self._hear(second)
+        attempt = await self._best_of_warmer(attempt, window, language)
+        window.encoded = None
+
+        closed = [span for span in attempt.spans if span.end is not None]
+        if not closed and attempt.ran_out:
+            raise GenerationFailed(f"The model wrote without end about the audio at {passage.time(0):.0f} s.")
+        if attempt.spans:
+            self._language = self._language or language
+        reached = max(closed[-1].end or 0, _FEWEST_FRAMES) if closed else passage.frames
+        # Whisper sometimes stops early, whether or not it says that more follows.
+        is_loud = passage.loud_seconds_from(reached) >= (0.2 if attempt.says_more_follows else 0.6)
+        # What it promised and did not write may be quiet too, as the far end of a call is.
+        is_owed = attempt.says_more_follows and (attempt.ran_out or closed == attempt.spans)
+        has_more = is_loud or (is_owed and passage.sounding_seconds_from(reached) >= 0.6)
+        kept = closed if has_more or attempt.ran_out else attempt.spans
+        spaced = self._written_language not in _UNSPACED_LANGUAGES
+        segments = await asyncio.to_thread(lambda: [attempt.segment(span, passage, spaced=spaced) for span in kept])
+        if has_more:
+            rest = await asyncio.to_thread(passage.rest_from, reached)
+            segments += await self._hear(rest, doubted=not (is_loud and attempt.says_more_follows))
+        return [segment for segment in segments if segment.text.strip()]
+
+    async def _language_in(self, window: Window) -> str:
+        """The first window with speech decides for the clip."""
+        async with self._detecting:
+            if self._language is None:
+                languages = self._vocabulary.languages
+                prompt = WindowPrompt([self._vocabulary.start], window=window, start_index=0, choose_among=[*languages])
+                output = await self._run(prompt, Sampling(max_tokens=1))
+                if output.no_speech_prob > _NO_SPEECH:
+                    return languages[output.token_ids[0]]  # a guess, which other windows need not share
+                self._language = languages[output.token_ids[0]]
+            return self._language
+
+    async def _best_of_warmer(self, first: Attempt, window: Window, language: str) -> Attempt:
+        """Only a request for temperature 0 leaves the temperature to us."""
+        attempts = [first]
+        for temperature in () if first.temperature else _WARMER:
+            if not _is_stuck(attempts[-1]) and attempts[-1].avg_logprob >= _LOWEST_LOGPROB:
+                break
+            attempts.append(await self._attempt(window, language, temperature))
+        return max(attempts, key=lambda attempt: (not attempt.ran_out, not _is_stuck(attempt), attempt.avg_logprob))
+
+    async def _attempt(self, window: Window, language: str, temperature: float) -> Attempt:
+        request = self._clip.request
+        ids, start = self._vocabulary.opening(self._clip.context, language, request.job)
+        sampling = Sampling(
+            self._engine.context_length - len(ids),
+            temperature,
+            seed=secrets.randbits(63) if request.temperature else round(10 * temperature),
+            stop_token_ids=frozenset([self._vocabulary.end]),
+        )
+        prompt = WindowPrompt(ids, window=window, start_index=start, keep_attention=request.time_words)
+        return Attempt(await self._run(prompt, sampling), temperature, self._tokenizer, self._vocabulary)
+
+    async def _run(self, prompt: WindowPrompt, sampling: Sampling) -> WindowOutput:
+        async with aclosing(self._engine.generate(prompt, sampling)) as outputs:
+            output = cast(WindowOutput, await anext(outputs))
+        read, written = self._usage.prompt_tokens, self._usage.completion_tokens
+        self._usage = Usage(read + len(prompt.token_ids), written + len(output.token_ids))
+        return output
+
+
+def _is_stuck(attempt: Attempt) -> bool:
+    return attempt.ran_out or attempt.compression_ratio > _HIGHEST_COMPRESSION
+
+
+def _is_not_speech(attempt: Attempt, passage: Passage, *, doubted: bool) -> bool:
+    is_unsure = attempt.avg_logprob < _LOWEST_LOGPROB
+    if attempt.output.no_speech_prob > _NO_SPEECH:
+        return is_unsure or doubted or len(passage.sounding) < _FEWEST_FRAMES
+    return is_unsure and doubted

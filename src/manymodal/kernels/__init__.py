@@ -1,1 +1,0 @@
-"""The few hot operations, each in plain PyTorch (any device) and native code (CPU)."""

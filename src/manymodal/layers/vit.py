@@ -1,0 +1,142 @@
+"""What the encoders share: bidirectional layers over one input at a time, and small projections."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from manymodal.backends.ops import (
+    Activation,
+    Attention,
+    Heads,
+    Kernels,
+    Matrix,
+    Norm,
+    Program,
+    Rotation,
+    Segment,
+    blocks_for,
+)
+from manymodal.layers.attention import HIDDEN, DenseFeedForward, GroupedQueryAttention, Layer
+from manymodal.weights.store import Weights
+
+# Inputs up to this size reuse one set of buffers. A larger one gets its own, which are freed after it.
+_KEPT_ROWS = 2048
+
+ACTIVATIONS: Mapping[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+}
+
+
+def missing_activation(name: str) -> str | None:
+    return None if name in ACTIVATIONS else f"the {name} activation"
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    width: int
+    inner: int
+    head_count: int
+    eps: float
+    activation: Activation
+
+    @property
+    def attention(self) -> Attention:
+        size = self.width // self.head_count
+        return Attention(Heads(self.head_count, self.head_count, size), scale=size**-0.5, causal=False)
+
+
+@dataclass(frozen=True)
+class LayerNames:
+    """Where a pre-norm layer's tensors are. The defaults are timm's."""
+
+    attention_norm: str = "norm1"
+    qkv: Sequence[str] = ("attn.qkv",)
+    out: str = "attn.proj"
+    feed_forward_norm: str = "norm2"
+    up: str = "mlp.fc1"
+    down: str = "mlp.fc2"
+    unbiased: str | None = None  # one of `qkv`
+
+
+def load_layer(shape: LayerShape, names: LayerNames, weights: Weights, kernels: Kernels) -> Layer:
+    width, part = shape.width, 3 * shape.width // len(names.qkv)
+    qkv, _ = weights.linear(dict.fromkeys(names.qkv, part), width, bias=False)
+    biases = [qkv.new_zeros(part) if n == names.unbiased else weights.tensor(f"{n}.bias", part) for n in names.qkv]
+    return Layer(
+        GroupedQueryAttention(
+            weights.layer_norm(names.attention_norm, width, shape.eps),
+            kernels.matrix(qkv, torch.cat(biases)),
+            shape.attention,
+            kernels.matrix(*weights.linear({names.out: width}, width, bias=True)),
+        ),
+        DenseFeedForward(
+            weights.layer_norm(names.feed_forward_norm, width, shape.eps),
+            kernels.matrix(*weights.linear({names.up: shape.inner}, width, bias=True), shape.activation),
+            kernels.matrix(*weights.linear({names.down: width}, shape.inner, bias=True)),
+        ),
+    )
+
+
+class _AnySize:
+    """A program for inputs of any number of rows."""
+
+    def __init__(self, build: Callable[[int], Program]) -> None:
+        self._build = build
+        self._kept = build(_KEPT_ROWS)
+
+    def for_rows(self, rows: int) -> Program:
+        return self._kept if rows <= _KEPT_ROWS else self._build(rows)
+
+
+class Stack:
+    """Layers in which every row sees every other."""
+
+    def __init__(self, kernels: Kernels, layers: Sequence[Layer]) -> None:
+        def build(rows: int) -> Program:
+            program = kernels.program(rows)
+            # No layer reads another's keys, so one cache does for all.
+            cache = kernels.kv_cache(layers[0].attention.cached_heads, blocks_for(rows))
+            for layer in layers:
+                layer.add_to(program, cache)
+            return program
+
+        self._programs = _AnySize(build)
+
+    def __call__(self, x: Tensor, rotation: Rotation | None = None) -> Tensor:
+        whole = Segment(0, len(x), list(range(blocks_for(len(x)))))
+        return self._programs.for_rows(len(x)).run({HIDDEN: x}, [whole], rotation).clone()
+
+
+class Projection:
+    """Linear layers in a row, each of which may have a norm before it."""
+
+    def __init__(self, kernels: Kernels, *steps: Matrix | tuple[Norm, Matrix]) -> None:
+        def build(rows: int) -> Program:
+            program = kernels.program(rows)
+            for index, step in enumerate(steps):
+                norm, matrix = step if isinstance(step, tuple) else (None, step)
+                program.linear(str(index), str(index + 1), matrix, norm=norm)
+            return program
+
+        self._programs = _AnySize(build)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._programs.for_rows(len(x)).run({"0": x}).clone()
+
+
+def convolution(
+    weights: Weights, name: str, kernels: Kernels, *shape: int, activation: Activation = "none"
+) -> Projection:
+    """A convolution's filters, for windows that the caller has cut out and flattened."""
+    filters, bias = weights.tensor(f"{name}.weight", *shape), weights.tensor(f"{name}.bias", shape[0])
+    return Projection(kernels, kernels.matrix(filters.flatten(1), bias.clone(), activation))
+
+
+def squares(grid: Tensor, size: int) -> Tensor:
+    """[channels, height, width] as a row for each square, in reading order, channel first. A remainder is unused."""
+    return grid.unfold(1, size, size).unfold(2, size, size).permute(1, 2, 0, 3, 4).flatten(2).flatten(0, 1)

@@ -1,0 +1,103 @@
+"""The steps from a model's entry to its running engine. Each blocks, and fails with one clear message."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from manymodal.config.settings import ModelEntry, Settings
+from manymodal.config.units import show_size
+from manymodal.core.errors import InsufficientMemory, LoadError
+from manymodal.families.base import AnyFamily
+from manymodal.families.chat import Description, Family, FamilyOptions
+from manymodal.families.registry import family_for, specialist_for
+from manymodal.loading import hardware
+from manymodal.loading.chat import EngineLoader
+from manymodal.loading.engine_choice import choose_engine
+from manymodal.loading.hub import Origin
+from manymodal.loading.loader import Loader, Plan
+from manymodal.loading.speech import specialist_loader
+from manymodal.media.fetch import FetchPolicy
+from manymodal.serving.pipeline import AnyModel
+
+# A load chooses its GPUs by what is free, so it must not start while another has yet to take its share.
+_PLACING_ON_GPUS = threading.Lock()
+
+
+class ModelSource:
+    def __init__(self, entry: ModelEntry, settings: Settings) -> None:
+        self.entry = entry = settings.completed(entry)
+        self._origin = Origin(entry.model, entry.hub, entry.revision, settings.hf_token, settings.offline)
+        self._settings = settings
+
+    def describe(self) -> Description:
+        """From the config alone."""
+        with self._explained():
+            checkpoint = self._origin.locate(config_only=True)
+            return (specialist_for(checkpoint) or family_for(checkpoint)).describe(checkpoint, self.entry.max_model_len)
+
+    def version(self) -> object:
+        """Changes when the files in the model's folder do."""
+        try:
+            return (folder := self._origin.folder) and {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}
+        except OSError:
+            return None
+
+    def load_family(self) -> AnyFamily:
+        entry, settings = self.entry, self._settings
+        with self._explained():
+            checkpoint = self._origin.locate()
+            if specialist := specialist_for(checkpoint):
+                return specialist(checkpoint, FamilyOptions(entry.max_model_len))
+            policy = FetchPolicy(settings.allow_private_media, settings.allowed_local_media_path)
+            sampling = entry.sampling.model_dump(exclude_none=True)
+            family = family_for(checkpoint)(
+                checkpoint, FamilyOptions(entry.max_model_len, policy, entry.options, sampling)
+            )
+            family.constraints.prepare()  # now, rather than beside the model's own streams
+            return family
+
+    def plan(self, family: AnyFamily) -> Plan:
+        """Downloads the weights, if need be."""
+        entry, settings = self.entry, self._settings
+        with self._explained():
+            device = hardware.choose_device(entry.device)
+            if isinstance(family, Family) and entry.engine == "vllm":
+                choose_engine(family, entry, device)  # refused, if it will be, before the download
+            self._origin.fetch_weights(family.checkpoint)
+            loader: Loader = (
+                EngineLoader(family, entry, settings, device)
+                if isinstance(family, Family)
+                else specialist_loader(family, entry, settings, device)
+            )
+            return Plan(loader, loader.measure())
+
+    def load(self, plan: Plan) -> AnyModel:
+        name, footprint, device = self.entry.served_name, plan.footprint, torch.device(plan.footprint.device)
+        with self._explained():
+            if footprint.weights > (free := hardware.free_memory(device)):
+                raise InsufficientMemory(
+                    f"{name} has {show_size(footprint.weights)} of weights, but only {show_size(free)} is free on "
+                    f"{device} just now. Free some memory, or lower --memory-budget so that other models make way."
+                )
+            with _PLACING_ON_GPUS if device.type == "cuda" else nullcontext():
+                model = plan.loader.load(footprint)
+            hardware.release_memory()  # the copies that reading and packing made
+            return model
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except InsufficientMemory:
+            raise
+        except Exception as error:
+            reason = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
+            kind = InsufficientMemory if hardware.is_out_of_memory(error) else LoadError
+            raise kind(f"Cannot load {self.entry.model}. {' '.join(reason.split())}") from error
+
+
+def load_model(entry: ModelEntry, settings: Settings) -> AnyModel:
+    source = ModelSource(entry, settings)
+    return source.load(source.plan(source.load_family()))

@@ -1,1 +1,0 @@
-"""Decoder parts and encoders, written against the kernels' interface."""

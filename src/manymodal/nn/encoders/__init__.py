@@ -1,1 +1,0 @@
-"""Vision and audio encoders, on the same kernels as the decoder."""

@@ -1,0 +1,1 @@
+"""From generated tokens to events: text, stop strings, reasoning, calls and boxes."""

@@ -1,0 +1,1 @@
+"""From a conversation to a prompt: templates, tools, placeholders and truncation."""

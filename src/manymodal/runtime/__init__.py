@@ -1,1 +1,0 @@
-"""Loads models, pairs each family with an engine, and admits requests."""

@@ -1,1 +1,0 @@
-"""Tokenizers and chat templates; the decoding, reading and constraining of replies."""
