@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 from manymodal.core.checkpoint import Checkpoint
-from manymodal.families.chat import FamilyOptions
+from manymodal.families.base import FamilyOptions
 from manymodal.families.registry import family_for
 from manymodal.serving.pipeline import ServedModel
 from tests.support import miniatures

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from manymodal.config.settings import ModelEntry, Settings
-from manymodal.engines.time_sharing import Turns
+from manymodal.engines.time_sharing import TimeShare
 from manymodal.families.registry import FAMILIES
 from manymodal.loading.source import ModelSource
 from manymodal.server import generation
@@ -246,7 +246,7 @@ def test_when_a_worker_dies_its_requests_fail_health_shows_it_and_it_comes_back(
 
 
 def test_turns_share_time_rather_than_steps(monkeypatch):
-    turns, now, used = Turns(), [0.0], {1: 0, 10: 0}
+    turns, now, used = TimeShare(), [0.0], {1: 0, 10: 0}
     monkeypatch.setattr("manymodal.engines.time_sharing.time", type("Clock", (), {"monotonic": lambda: now[0]}))
 
     def work(step):

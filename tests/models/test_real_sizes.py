@@ -9,7 +9,7 @@ import torch
 
 from manymodal.backends.plain.backend import PlainKernels
 from manymodal.core.checkpoint import Checkpoint
-from manymodal.families.chat import FamilyOptions
+from manymodal.families.base import FamilyOptions
 from manymodal.families.registry import family_for
 from manymodal.weights.store import Weights
 from tests.support.layouts import tensors_of

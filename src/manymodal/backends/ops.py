@@ -1,22 +1,24 @@
-"""What a set of kernels offers. Models are written against this, once, for both implementations."""
+"""What a backend offers. Models are written against this, once, for all of them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-BLOCK_TOKENS = 16
+from manymodal.backends.cache import CacheSpec, KVCache, Window
+from manymodal.backends.rope import Rope
+from manymodal.backends.step import Step
+from manymodal.weights.roles import Role
+from manymodal.weights.weight import Weight
+
 NO_TOKEN = -1
 
-# With "swiglu" the first half of a matrix's rows is the gate, and the output is half as wide.
-Activation = Literal["none", "swiglu", "gelu", "gelu_tanh", "quick_gelu"]
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+Activation = Literal["none", "swiglu", "geglu", "gelu", "gelu_tanh", "quick_gelu"]
+# The first half of such a matrix's rows is the gate, and the output is half as wide. GeGLU's GELU is the tanh form.
+GATED: tuple[Activation, ...] = ("swiglu", "geglu")
 
 
 @dataclass(frozen=True)
@@ -33,15 +35,15 @@ class Heads:
     query: int
     kv: int
     size: int
-    latent: bool = False  # the keys serve as the values too, so only they are cached
+    latent: bool = False  # the keys serve as the values too
 
     @property
-    def cached_width(self) -> int:
-        return (1 if self.latent else 2) * self.kv * self.size
+    def kv_width(self) -> int:
+        return CacheSpec(self.kv, self.size, latent=self.latent).values_per_token
 
     @property
     def qkv_width(self) -> int:
-        return self.query * self.size + self.cached_width
+        return self.query * self.size + self.kv_width
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,38 @@ class Attention:
     causal: bool = True
     query_norm: Norm | None = None
     key_norm: Norm | None = None  # if narrower than a head, it covers the last channels
+    rope: Rope | None = None
+    window: Window | None = None  # only if it is causal
+    soft_cap: float | None = None  # a scaled score x becomes cap * tanh(x / cap)
+    sinks: Tensor | None = None  # for each query head, a score that takes part in the softmax but has no value
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return CacheSpec(self.heads.kv, self.heads.size, self.window, self.heads.latent)
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    """Of MLA, whose heads all attend over one cached row of [RoPE key, latent]."""
+
+    heads: int
+    rope_size: int
+    nope_size: int
+    value_size: int
+    rank: int
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return CacheSpec(1, self.rope_size + self.rank, latent=True)
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    shape: LatentShape
+    scale: float
+    rope: Rope
+    latent_norm: Norm
+    expand: Weight  # from the latent to each head's [NoPE key, value]
 
 
 @dataclass(frozen=True)
@@ -69,30 +103,6 @@ class Routing:
     bias: Tensor | None = None  # sways the choice, but not the weights
 
 
-@dataclass(frozen=True)
-class KVCache:
-    """One layer's keys and values, in a layout private to the kernels that made it."""
-
-    keys: Tensor
-    values: Tensor
-
-
-class Segment(NamedTuple):
-    """Consecutive rows of a batch that continue one sequence."""
-
-    past: int
-    rows: int
-    blocks: Sequence[int]
-
-
-class Rotation(NamedTuple):
-    """Angles as [rows, pairs]. Channel i of a head turns with channel i + pairs; any others stay still."""
-
-    cos: Tensor
-    sin: Tensor
-    query_scale: Tensor | None = None  # [rows]
-
-
 class Draw(NamedTuple):
     """How to pick one token. Filters apply in the order top-k, top-p, min-p, and keep ties."""
 
@@ -104,15 +114,31 @@ class Draw(NamedTuple):
 
 
 class Matrix(ABC):
-    """A linear layer's weights, bias and activation, stored as its kernels want them."""
+    """A linear layer's weights, bias and activation, stored as its backend wants them. Results are float32."""
+
+    @abstractmethod
+    def apply(self, x: Tensor) -> Tensor:
+        """The product for [rows, inputs], outside any program."""
 
     @abstractmethod
     def lookup(self, ids: Tensor) -> Tensor:
-        """Return rows of the weight in float32, so that a tied embedding needs no second copy."""
+        """Rows of the weight, so that a tied embedding needs no second copy."""
+
+
+class MatrixStack(ABC):
+    """A matrix of one shape for each expert."""
+
+    @abstractmethod
+    def apply(self, x: Tensor, experts: Tensor) -> Tensor:
+        """Each row of `x` through each of its `experts`, [rows, chosen], as [rows x chosen, outputs]."""
 
 
 class Program(ABC):
     """Operations over named buffers of [rows, width], listed once and run for every batch."""
+
+    @abstractmethod
+    def embed(self, target: str, table: Matrix, scale: float = 1.0) -> None:
+        """Set `target` to the scaled embeddings of the step's tokens, with those of its media in their places."""
 
     @abstractmethod
     def linear(
@@ -133,44 +159,53 @@ class Program(ABC):
 
     @abstractmethod
     def experts(
-        self, hidden: str, logits: str, routing: Routing, up: Sequence[Matrix], down: Sequence[Matrix], norm: Norm
+        self, hidden: str, logits: str, routing: Routing, up: MatrixStack, down: MatrixStack, norm: Norm
     ) -> None:
         """Add to `hidden` the weighted down(up(norm(hidden))) of each row's experts. No other expert is run."""
 
     @abstractmethod
-    def run(
-        self, inputs: Mapping[str, Tensor], segments: Sequence[Segment] = (), rotation: Rotation | None = None
-    ) -> Tensor:
+    def keep_logit_rows(self, buffer: str) -> None:
+        """Later operations run on the step's logit rows of this buffer, and may read no other earlier one."""
+
+    @abstractmethod
+    def run(self, inputs: Mapping[str, Tensor], step: Step | None = None) -> Tensor:
         """Return the last operation's target in float32. The next run may overwrite it."""
 
 
-class Kernels(ABC):
+class LoweredLatentAttention(Protocol):
+    def add_to(self, program: Program, queries: str, latent: str, target: str, cache: KVCache) -> None:
+        """`queries` holds each head's [RoPE, NoPE] parts, `latent` the row to cache, and `target` each head's value."""
+
+
+class Backend(ABC):
     name: str
     device: torch.device
     dtype: torch.dtype
     cheap_rows = 1  # a step with this many rows takes little longer than with one
 
-    def for_layer(self, index: int) -> "Kernels":
-        """Those for one of the decoder's layers, which may be quantized or on another device."""
-        return self
-
-    def for_head(self) -> "Kernels":
-        """Those for the matrix that makes the logits."""
-        return self
-
-    def unquantized(self) -> "Kernels":
-        return self
+    @abstractmethod
+    def matrix(
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none", *, role: Role | None = None
+    ) -> Matrix:
+        """The weight's name gives its device, and unless `role` does, whether it is quantized."""
 
     @abstractmethod
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Matrix:
-        """`weight` is [outputs, inputs], or [groups, outputs, inputs] to map each run of columns by itself."""
+    def stack(self, experts: Sequence[Weight], activation: Activation = "none") -> MatrixStack: ...
 
     @abstractmethod
-    def kv_cache(self, heads: Heads, blocks: int) -> KVCache:
-        """Reserve a cache. On a CPU its pages cost no memory until they are written."""
+    def latent_attention(self, spec: LatentAttention) -> LoweredLatentAttention:
+        """In whichever form suits this backend."""
+
+    @abstractmethod
+    def kv_cache(self, spec: CacheSpec, blocks: int, layer: int | None = None) -> KVCache:
+        """Reserve a cache, beside that layer of the decoder. On a CPU it takes no memory until it is written."""
 
     @abstractmethod
     def program(self, max_rows: int) -> Program: ...
+
+    @abstractmethod
+    def attend(self, qkv: Tensor, spec: Attention, cache: KVCache, step: Step) -> Tensor:
+        """`Program.attention` outside any program, on heads that are normed and rotated already."""
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:

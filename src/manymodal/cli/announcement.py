@@ -28,17 +28,17 @@ def announce(catalog: Catalog, port: int) -> None:
 def _examples(catalog: Catalog, url: str) -> list[str]:
     """Commands that suit the first model that is loaded."""
     hosted = next((hosted for hosted in catalog if hosted.model), catalog.default)
-    job = known.jobs[0] if (known := hosted.known_description()) else "chat"
+    task = known.tasks[0] if (known := hosted.known_description()) else "chat"
     key = ' -H "Authorization: Bearer $MANYMODAL_API_KEY"' if catalog.settings.api_key else ""
 
     def post(route: str, **fields: object) -> str:
         body = shlex.quote(json.dumps({"model": hosted.name, **fields}))
         return f"  curl {url}/{route} -H 'Content-Type: application/json'{key} \\\n    -d {body}"
 
-    if job == "transcription":
+    if task == "transcription":
         model = shlex.quote(f"model={hosted.name}")
         return [f"  curl {url}/audio/transcriptions{key} \\\n    --form-string {model} -F file=@speech.wav"]
-    if job == "embedding":
+    if task == "embedding":
         return [post("embeddings", input="Hello!")]
     if hosted.model and not hosted.model.family.chats_about_text:
         return [post("completions", prompt="Once upon a time", max_tokens=64)]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from manymodal.config.setting_values import DtypeName, EngineName, HubName, LogFormat, Quantization
+from manymodal.config.setting_values import DtypeName, EngineName, HubName, LogFormat, ModelImpl, Quantization
 
 if TYPE_CHECKING:
     from manymodal.config.settings import Settings
@@ -24,6 +24,9 @@ def read_flags(
     max_loaded_models: Annotated[int | None, Option(help="Models in memory at once. [default: all that fit]")] = None,
     idle_timeout: Annotated[str | None, Option(help="Unload a model unused for this long, such as 10m.")] = None,
     engine: Annotated[EngineName | None, Option(help="auto takes vllm on a GPU, or else batched.")] = None,
+    model_impl: Annotated[
+        ModelImpl | None, Option(help="transformers makes the batched engine run its layers, not ours.")
+    ] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1 and so on.")] = None,
     dtype: Annotated[DtypeName | None, Option(help="auto follows the checkpoint.")] = None,
     quantization: Annotated[

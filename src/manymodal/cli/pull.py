@@ -13,14 +13,12 @@ from manymodal.loading.hub import Origin
 def _download(origin: Origin) -> Checkpoint:
     checkpoint = origin.locate()
     # Late, so that a wrong name fails at once.
-    from manymodal.families.registry import family_for, specialist_for
+    from manymodal.families.registry import family_for
     from manymodal.weights.store import Weights
 
-    if not specialist_for(checkpoint):
-        family_for(checkpoint)  # a model that cannot be served is refused before its weights
+    family_for(checkpoint)  # a model that cannot be served is refused before its weights
     origin.fetch_weights(checkpoint)
-    if checkpoint.has_safetensors:
-        Weights(checkpoint)  # refuses a shard that is missing or cut short
+    Weights.of(checkpoint)  # refuses a shard that is missing or cut short
     return checkpoint
 
 

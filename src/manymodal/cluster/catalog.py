@@ -13,11 +13,10 @@ from ray.serve.handle import DeploymentHandle
 from manymodal.cluster.routing import prefix_of
 from manymodal.config.settings import Settings
 from manymodal.core.errors import ApiError, Conflict, EngineUnavailable
-from manymodal.core.tasks import WrongModel
+from manymodal.core.tasks import TaskRequest, WrongModel
 from manymodal.loading.source import ModelSource
 from manymodal.serving.catalog import Catalog
 from manymodal.serving.hosted import HostedModel
-from manymodal.serving.pipeline import AnyRequest, job_of
 from manymodal.serving.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -33,10 +32,10 @@ class ClusterCatalog(Catalog):
         super().__init__([ModelSource(entry, settings) for entry in settings.models], settings)
         self._handles = handles
 
-    async def run(self, hosted: HostedModel, requests: Sequence[AnyRequest]) -> AsyncGenerator[Progress, None]:
-        job, has_begun = job_of(requests[0]), False
-        if (known := hosted.known_description()) and job not in known.jobs:
-            raise await self._wrong_model(hosted, known.jobs, job)
+    async def run(self, hosted: HostedModel, requests: Sequence[TaskRequest]) -> AsyncGenerator[Progress, None]:
+        task, has_begun = requests[0].task, False
+        if (known := hosted.known_description()) and task not in known.tasks:
+            raise await self._wrong_model(hosted, known.tasks, task)
         for _ in range(_ATTEMPTS):
             response = (
                 self._handles[hosted.name].options(stream=True).run.remote(requests, prefix=prefix_of(requests[0]))
@@ -45,7 +44,7 @@ class ClusterCatalog(Catalog):
                 while items := await self._next(hosted, response, patient=has_begun):
                     for item in items:
                         if isinstance(item, WrongModel):  # a replica knows of no other model
-                            raise await self._wrong_model(hosted, item.jobs, job)
+                            raise await self._wrong_model(hosted, item.tasks, task)
                         if isinstance(item, ApiError):
                             raise item
                         has_begun = True

@@ -7,9 +7,9 @@ from contextlib import aclosing
 
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.core.errors import ApiError, LoadError
+from manymodal.core.tasks import TaskRequest
 from manymodal.loading.source import ModelSource
 from manymodal.serving.catalog import Catalog
-from manymodal.serving.pipeline import AnyRequest
 from manymodal.serving.progress import Progress
 
 
@@ -31,7 +31,7 @@ class Replica:
         """A call that makes Ray scale up from none."""
 
     async def run(
-        self, requests: Sequence[AnyRequest], *, prefix: str
+        self, requests: Sequence[TaskRequest], *, prefix: str
     ) -> AsyncGenerator[list[Progress | ApiError], None]:
         """All that is ready goes in one message, since messages are dear. `prefix` is for routing."""
         ready: asyncio.Queue[Progress | ApiError | None] = asyncio.Queue()
@@ -46,7 +46,7 @@ class Replica:
         finally:
             work.cancel()
 
-    async def _produce(self, requests: Sequence[AnyRequest], ready: asyncio.Queue[Progress | ApiError | None]) -> None:
+    async def _produce(self, requests: Sequence[TaskRequest], ready: asyncio.Queue[Progress | ApiError | None]) -> None:
         try:
             async with aclosing(self._catalog.run(self._hosted, requests)) as progress:
                 async for step in progress:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from manymodal.core.request import Chat, Request, VideoPart
-from manymodal.serving.pipeline import AnyRequest
+from manymodal.core.tasks import TaskRequest
 
 # Long enough that a short system prompt does not send everybody to one place.
 _PREFIX_CHARACTERS = 512
@@ -31,7 +31,7 @@ def _opening(request: Request) -> Iterator[str]:
             return
 
 
-def prefix_of(request: AnyRequest) -> str:
+def prefix_of(request: TaskRequest) -> str:
     """Empty where nothing is cached between requests, so that any replica will do."""
     if not isinstance(request, Request):
         return ""

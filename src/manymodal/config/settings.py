@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, DirectoryPath, Field, PositiveInt, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from manymodal.config.setting_values import DtypeName, EngineName, HubName, LogFormat, Quantization
+from manymodal.config.setting_values import DtypeName, EngineName, HubName, LogFormat, ModelImpl, Quantization
 from manymodal.config.units import Seconds, Size
 from manymodal.core.sampling_fields import SamplingFields
 
@@ -39,6 +39,7 @@ class ModelSettings(BaseModel):
     """Set for all models, or in one model's entry."""
 
     engine: EngineName = "auto"
+    model_impl: ModelImpl = "auto"
     device: str = "auto"
     dtype: Annotated[DtypeName, BeforeValidator(lambda x: _DTYPES.get(x, x) if isinstance(x, str) else x)] = "auto"
     quantization: Annotated[Quantization | None, BeforeValidator(lambda x: None if x == "none" else x)] = None

@@ -71,6 +71,12 @@ class Checkpoint:
             raise LoadError(f"The weight_map of {self.folder / single}.index.json must name a file for each tensor.")
         return sorted(set(shards.values())) or [single]
 
+    def stored_weight_files(self) -> list[str]:
+        """Those that a load reads."""
+        pickled = self.weight_files("pytorch_model.bin")
+        is_pickled = not self.has_safetensors and any((self.folder / name).is_file() for name in pickled)
+        return pickled if is_pickled else self.weight_files()
+
     @property
     def has_safetensors(self) -> bool:
         return any((self.folder / name).is_file() for name in self.weight_files())

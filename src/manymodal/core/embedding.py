@@ -1,7 +1,8 @@
 """A request for embeddings, on its way to an engine and back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,14 +10,16 @@ from numpy.typing import NDArray
 from manymodal.core.engine import Output
 from manymodal.core.events import Usage
 from manymodal.core.prompt import Prompt
-from manymodal.core.tasks import Job
+from manymodal.core.tasks import Preparation, Task
 
 
 @dataclass(frozen=True)
 class EmbeddingRequest:
     inputs: Sequence[str | Sequence[int]]  # all texts, or all token ids
     dimensions: int | None = None
-    job: Job = field(default="embedding", init=False)
+    task: ClassVar[Task] = "embedding"
+    choices = 1
+    preparation: ClassVar[Preparation] = "text"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from manymodal.core.tasks import Preparation, Task
+
 Role = Literal["system", "user", "assistant", "tool"]
 
 
@@ -156,6 +158,21 @@ class Options:
 class Request:
     input: Chat | RawPrompt
     options: Options = Options()
+
+    @property
+    def task(self) -> Task:
+        return "chat"
+
+    @property
+    def choices(self) -> int:
+        return self.options.n
+
+    @property
+    def preparation(self) -> Preparation:
+        chat = self.input if isinstance(self.input, Chat) else None
+        if chat and chat.media:
+            return "media"
+        return "grammar" if self.options.output_format or (chat and chat.tools) else "text"
 
     @property
     def input_param(self) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,19 +10,22 @@ from numpy.typing import NDArray
 from manymodal.core.engine import Output
 from manymodal.core.events import TokenLogprob, Usage
 from manymodal.core.prompt import Prompt
+from manymodal.core.tasks import Preparation
 
 Samples = NDArray[np.float32]
-SpeechJob = Literal["transcription", "translation"]
+SpeechTask = Literal["transcription", "translation"]
 
 
 @dataclass(frozen=True)
 class SpeechRequest:
     audio: bytes = field(repr=False)
-    job: SpeechJob = "transcription"
+    task: SpeechTask = "transcription"
     language: str | None = None
     prompt: str = ""
     temperature: float = 0.0
     time_words: bool = False
+    choices = 1
+    preparation: ClassVar[Preparation] = "media"
 
 
 @dataclass(eq=False)
@@ -39,6 +42,16 @@ class WindowPrompt(Prompt):
     start_index: int  # of the token that starts the transcript, whose logits tell whether there is speech
     choose_among: Sequence[int] = ()  # if given, the likeliest of these is the whole output
     keep_attention: bool = False
+
+
+class DecoderInput(NamedTuple):
+    """A sequence's next tokens, and the audio that it is written from."""
+
+    token_ids: Sequence[int]
+    past: int
+    cache_index: int  # which part of the self-attention cache is its own
+    cross_attention_cache: Any
+    attention: list[Any] | None  # if a list, the last token's [aligning heads, positions] is added to it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +89,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Heard:
+class Transcribed:
     """The next segments of a clip, which may be none."""
 
     segments: Sequence[Segment]

@@ -4,7 +4,7 @@ import html
 import math
 from collections.abc import Iterable, Sequence
 
-from manymodal.core.speech import Heard, Segment, SpeechJob
+from manymodal.core.speech import Segment, SpeechTask, Transcribed
 from manymodal.dialects.reply import Frame, Json, ReplyTo, scored_token
 from manymodal.dialects.speech_request import SpeechBody
 
@@ -47,14 +47,14 @@ def _segment(index: int, segment: Segment) -> Json:
     }
 
 
-class SpeechReply(ReplyTo[Heard]):
-    def __init__(self, body: SpeechBody, job: SpeechJob) -> None:
+class SpeechReply(ReplyTo[Transcribed]):
+    def __init__(self, body: SpeechBody, task: SpeechTask) -> None:
         self._body = body
-        self._task = "translate" if job == "translation" else "transcribe"
+        self._task = "translate" if task == "translation" else "transcribe"
         self._segments: list[Segment] = []
-        self._latest: Heard | None = None
+        self._latest: Transcribed | None = None
 
-    def frames(self, choice: int, event: Heard) -> list[Frame]:
+    def frames(self, choice: int, event: Transcribed) -> list[Frame]:
         frames = []
         for segment in event.segments:
             delta = (segment.text if self._segments else segment.text.lstrip()).rstrip()

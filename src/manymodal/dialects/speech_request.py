@@ -6,7 +6,7 @@ from pydantic import Field, ValidationError
 
 from manymodal.core import limits
 from manymodal.core.errors import InvalidRequest, Unsupported
-from manymodal.core.speech import SpeechJob, SpeechRequest
+from manymodal.core.speech import SpeechRequest, SpeechTask
 from manymodal.dialects.body import Body, refusal
 from manymodal.dialects.form import Form
 
@@ -69,9 +69,9 @@ class SpeechBody(Body):
             raise Unsupported("A stream carries only text, so response_format must be json or text.", "stream")
         return body
 
-    def translate(self, job: SpeechJob) -> SpeechRequest:
+    def translate(self, task: SpeechTask) -> SpeechRequest:
         time_words = "word" in self.timestamp_granularities
-        return SpeechRequest(self.file, job, self.language, self.prompt, self.temperature, time_words)
+        return SpeechRequest(self.file, task, self.language, self.prompt, self.temperature, time_words)
 
 
 def _text(name: str, value: bytes) -> str:

@@ -14,10 +14,11 @@ from manymodal.core.embedding import EmbeddingOutput, EmbeddingPrompt
 from manymodal.core.errors import GenerationFailed
 from manymodal.engines.sampler import NOT_FINITE
 from manymodal.engines.worker import Delivery, Job, WorkerEngine, deliver, failure
-from manymodal.families.embedding.pooling import Pooler
 
 # Gives [tokens, width] for each input.
 TextEncoder = Callable[[Sequence[Sequence[int]]], Sequence[Tensor]]
+# Gives a vector for each of those, leaving out so many tokens at its start.
+Pool = Callable[[Sequence[Tensor], Sequence[int]], Tensor]
 
 
 class BatchLimits(NamedTuple):
@@ -27,12 +28,12 @@ class BatchLimits(NamedTuple):
 
 class EmbeddingModel(NamedTuple):
     encode: TextEncoder
-    pool: Pooler
+    pool: Pool
     width: int
     normalises: bool
 
 
-class _Task:
+class _Request:
     def __init__(self, job: Job, width: int) -> None:
         self.job = job
         self.prompt = prompt = cast(EmbeddingPrompt, job.prompt)
@@ -43,12 +44,12 @@ class _Task:
 
 
 class _Input(NamedTuple):
-    task: _Task
-    row: int  # in the task's vectors
+    request: _Request
+    row: int  # in the request's vectors
     token_ids: Sequence[int]
 
 
-class EmbeddingEngine(WorkerEngine):
+class PoolingEngine(WorkerEngine):
     def __init__(
         self,
         model: EmbeddingModel,
@@ -66,52 +67,54 @@ class EmbeddingEngine(WorkerEngine):
         super().__init__(context_length, stall_timeout, device)
 
     def _reset(self) -> None:
-        self._tasks: deque[_Task] = deque()
+        self._requests: deque[_Request] = deque()
 
     def _release(self) -> None:
         del self._model
         self._reset()
 
     def _add(self, job: Job) -> None:
-        self._tasks.append(_Task(job, self._model.width))
+        self._requests.append(_Request(job, self._model.width))
 
     def _advance(self) -> bool:
-        self._tasks = deque(task for task in self._tasks if not task.job.abandoned)
+        self._requests = deque(request for request in self._requests if not request.job.abandoned)
         if batch := self._plan():
             deliver(self._run(batch))
-        return bool(self._tasks)
+        return bool(self._requests)
 
     def _run(self, batch: list[_Input]) -> list[Delivery]:
-        tasks = list(dict.fromkeys(one.task for one in batch))
+        requests = list(dict.fromkeys(one.request for one in batch))
         try:
             states = self._model.encode([one.token_ids for one in batch])
-            vectors = self._model.pool(states, [one.task.prompt.unpooled for one in batch]).cpu()
+            vectors = self._model.pool(states, [one.request.prompt.unpooled for one in batch]).cpu()
         except Exception as error:
-            if len(tasks) == 1:
-                self._tasks = deque(task for task in self._tasks if task is not tasks[0])
-                return [(tasks[0].job, failure(error))]
+            if len(requests) == 1:
+                self._requests = deque(request for request in self._requests if request is not requests[0])
+                return [(requests[0].job, failure(error))]
         else:
-            for (task, row, _), vector in zip(batch, vectors, strict=True):
-                task.vectors[row] = vector[: task.vectors.shape[1]]
-            return [self._finish(task) for task in tasks if not task.left]
+            for (request, row, _), vector in zip(batch, vectors, strict=True):
+                request.vectors[row] = vector[: request.vectors.shape[1]]
+            return [self._finish(request) for request in requests if not request.left]
         # Each request runs by itself, so that only the one at fault fails.
-        return [delivery for task in tasks for delivery in self._run([one for one in batch if one.task is task])]
+        return [
+            delivery for request in requests for delivery in self._run([one for one in batch if one.request is request])
+        ]
 
     def _plan(self) -> list[_Input]:
         batch: list[_Input] = []
         room = self._limits.tokens
-        while self._tasks and len(batch) < self._limits.inputs:
-            task = self._tasks[0]
-            if (room := room - len(task.left[-1][1])) < 0 and batch:
+        while self._requests and len(batch) < self._limits.inputs:
+            request = self._requests[0]
+            if (room := room - len(request.left[-1][1])) < 0 and batch:
                 break
-            batch.append(_Input(self._tasks.popleft(), *task.left.pop()))
-            if task.left:
-                self._tasks.append(task)
+            batch.append(_Input(self._requests.popleft(), *request.left.pop()))
+            if request.left:
+                self._requests.append(request)
         return batch
 
-    def _finish(self, task: _Task) -> Delivery:
-        is_renormalised = self._model.normalises and task.prompt.dimensions
-        vectors = (F.normalize(task.vectors) if is_renormalised else task.vectors).numpy()
+    def _finish(self, request: _Request) -> Delivery:
+        is_renormalised = self._model.normalises and request.prompt.dimensions
+        vectors = (F.normalize(request.vectors) if is_renormalised else request.vectors).numpy()
         if not np.isfinite(vectors).all():
-            return task.job, GenerationFailed(NOT_FINITE)
-        return task.job, EmbeddingOutput(None, finish_reason="stop", vectors=vectors)
+            return request.job, GenerationFailed(NOT_FINITE)
+        return request.job, EmbeddingOutput(None, finish_reason="stop", vectors=vectors)

@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from manymodal.backends.ops import Kernels
+from manymodal.backends.ops import Backend
 from manymodal.core.engine import Output, Score
 from manymodal.core.prompt import Prompt
 from manymodal.engines.sampler import Sampler, sample_next, score_tokens
 from manymodal.engines.worker import Job, WorkerEngine, deliver, failure
-
-_SCORED_AT_ONCE = 64
 
 
 class ReferenceEngine(WorkerEngine):
@@ -24,7 +22,7 @@ class ReferenceEngine(WorkerEngine):
         self,
         model: Any,
         media_inputs: Callable[[Prompt], Mapping[str, Any]],
-        sampling_kernels: Kernels,
+        sampling_backend: Backend,
         *,
         context_length: int,
         stall_timeout: float,
@@ -33,11 +31,11 @@ class ReferenceEngine(WorkerEngine):
         model.generation_config = GenerationConfig()
         self._model = model
         self._media_inputs = media_inputs
-        self._kernels = sampling_kernels
+        self._backend = sampling_backend
         self._waiting: deque[Job] = deque()
         dtype = str(model.dtype).removeprefix("torch.")
         self.description = f"device {model.device}, {dtype}, kernels from transformers"
-        super().__init__(context_length, stall_timeout, str(sampling_kernels.device))
+        super().__init__(context_length, stall_timeout, str(sampling_backend.device))
 
     def _add(self, job: Job) -> None:
         self._waiting.append(job)
@@ -68,12 +66,8 @@ class ReferenceEngine(WorkerEngine):
         }
 
     def _score_prompt(self, job: Job, inputs: Mapping[str, Any]) -> list[Score]:
-        logits, targets = self._model(**inputs).logits[0, :-1], job.prompt.token_ids[1:]
-        scores = []
-        for start in range(0, len(targets), _SCORED_AT_ONCE):
-            rows = slice(start, start + _SCORED_AT_ONCE)
-            scores += score_tokens(logits[rows], targets[rows], job.sampling.logprobs or 0)
-        return scores
+        logits = self._model(**inputs).logits[0, :-1]
+        return score_tokens(logits, job.prompt.token_ids[1:], job.sampling.logprobs or 0)
 
     def _search(self, job: Job, inputs: Mapping[str, Any]) -> None:
         """No token is certain until the search ends, so they all come then."""
@@ -113,7 +107,7 @@ class ReferenceEngine(WorkerEngine):
             nonlocal finished, prompt_scores
             if finished:  # on an accelerator, generate notices a stop one step late
                 return logits
-            ((token, score),) = sample_next(self._kernels, logits.contiguous(), [sampler])
+            ((token, score),) = sample_next(self._backend, logits.contiguous(), [sampler])
             reason = sampler.accept(token)
             deliver([(job, Output(token, score, reason, prompt_scores=prompt_scores))])
             finished, prompt_scores = reason is not None, ()

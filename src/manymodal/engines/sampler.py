@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from manymodal.backends.ops import NO_TOKEN, Draw, Kernels
+from manymodal.backends.ops import NO_TOKEN, Backend, Draw
 from manymodal.core.engine import Score
 from manymodal.core.errors import GenerationFailed
 from manymodal.core.sampling import FinishReason, Sampling
@@ -14,6 +14,7 @@ from manymodal.core.sampling import FinishReason, Sampling
 # JSON has no infinity, and this is the floor that OpenAI reports.
 LOWEST_LOGPROB = -9999.0
 _COLDEST = 1e-6
+_SCORED_AT_ONCE = 64  # rows, since scoring copies them
 NOT_FINITE = "The model's output for this request holds NaN or infinity. Try serving it with --dtype float32."
 
 
@@ -73,6 +74,10 @@ class Sampler:
 
 def score_tokens(logits: Tensor, token_ids: Sequence[int], alternatives: int) -> list[Score]:
     """Score each row's token."""
+    if len(logits) > _SCORED_AT_ONCE:
+        starts = range(0, len(logits), _SCORED_AT_ONCE)
+        parts = (slice(start, start + _SCORED_AT_ONCE) for start in starts)
+        return [score for rows in parts for score in score_tokens(logits[rows], token_ids[rows], alternatives)]
     logprobs = logits.float().log_softmax(-1).clamp_(min=LOWEST_LOGPROB)
     own = logprobs[range(len(token_ids)), token_ids]
     if own.isnan().any():
@@ -84,13 +89,13 @@ def score_tokens(logits: Tensor, token_ids: Sequence[int], alternatives: int) ->
     ]
 
 
-def sample_next(kernels: Kernels, logits: Tensor, samplers: Sequence[Sampler]) -> list[tuple[int, Score | None]]:
+def sample_next(backend: Backend, logits: Tensor, samplers: Sequence[Sampler]) -> list[tuple[int, Score | None]]:
     """Pick a token for each row. This changes `logits`, and leaves the samplers ready to pick again."""
     wanted = {row: s.sampling.logprobs for row, s in enumerate(samplers) if s.sampling.logprobs is not None}
     raw = logits[list(wanted)] if wanted else None
     for row, sampler in zip(logits, samplers, strict=True):
         sampler.adjust(row)
-    tokens = kernels.sample(logits, [sampler.draw() for sampler in samplers])
+    tokens = backend.sample(logits, [sampler.draw() for sampler in samplers])
     if NO_TOKEN in tokens:
         raise GenerationFailed(NOT_FINITE)
     scores = {}

@@ -8,7 +8,7 @@ from functools import cache
 _LONGEST_WAIT = 1.0
 
 
-class Turns:
+class TimeShare:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._used: dict[object, float] = {}  # seconds, for those who have work
@@ -45,5 +45,5 @@ class Turns:
 
 
 @cache
-def turns_at(device: str) -> Turns:
-    return Turns()
+def time_share_of(device: str) -> TimeShare:
+    return TimeShare()

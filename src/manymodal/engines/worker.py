@@ -16,7 +16,7 @@ from manymodal.core.engine import EngineLoad, Output
 from manymodal.core.errors import ApiError, EngineUnavailable, GenerationFailed, InvalidRequest
 from manymodal.core.prompt import Prompt
 from manymodal.core.sampling import Sampling
-from manymodal.engines.time_sharing import turns_at
+from manymodal.engines.time_sharing import time_share_of
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class WorkerEngine(ABC):
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._open_jobs: set[Job] = set()
         self._last_progress: float | None = None  # None while idle
-        self._turns = turns_at(device)
+        self._time_share = time_share_of(device)
         self._uses_cuda = device.startswith("cuda")
         self._closed = threading.Event()
         self._why_closed = _DIED
@@ -155,7 +155,7 @@ class WorkerEngine(ABC):
 
     def _wait_for_news(self) -> None:
         """Sleep until a job comes or `_wake` is called, but not so long that a departure goes unnoticed."""
-        self._turns.leave(self)
+        self._time_share.leave(self)
         with contextlib.suppress(queue.Empty):
             if job := self._inbox.get(timeout=min(0.1, self._stall_timeout / 4)):
                 self._take(job)
@@ -167,7 +167,7 @@ class WorkerEngine(ABC):
             deliver([(job, failure(error))])
 
     def _begin_step(self) -> None:
-        self._turns.take(self)
+        self._time_share.take(self)
         self._last_progress = time.monotonic()
 
     def _fail_open_jobs(self, error: ApiError) -> None:
@@ -183,7 +183,7 @@ class WorkerEngine(ABC):
             log.exception("A model's worker has died.")
         finally:
             self._shut(_DIED)
-            self._turns.leave(self)
+            self._time_share.leave(self)
             self._release()
 
     @torch.inference_mode()
@@ -193,7 +193,7 @@ class WorkerEngine(ABC):
             try:
                 if not busy:
                     self._last_progress = None
-                    self._turns.leave(self)
+                    self._time_share.leave(self)
                 while (not busy or not self._inbox.empty()) and (job := self._inbox.get()):
                     self._take(job)
                     busy = True

@@ -1,35 +1,54 @@
-"""The contract of a family whose job is not chat."""
+"""The three methods that every request goes through, whatever its task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
-from typing import Any, Generic, TypeVar
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from manymodal.core.checkpoint import Checkpoint
-from manymodal.core.embedding import Embedded, EmbeddingRequest
 from manymodal.core.engine import Engine
-from manymodal.core.speech import Heard, SpeechRequest
-from manymodal.families.chat import Description, Family, FamilyOptions
+from manymodal.core.prompt import Prompt
+from manymodal.core.sampling import Sampling
+from manymodal.core.tasks import Task, TaskRequest
+from manymodal.media.fetch import FetchPolicy
+from manymodal.prompting.chat_template import ChatTemplate
 from manymodal.tokenizing.tokenizer import Tokenizer
 
-SpecialistRequest = SpeechRequest | EmbeddingRequest
-SpecialistEvent = Heard | Embedded
-
-R = TypeVar("R", bound=SpecialistRequest)
-Inputs = TypeVar("Inputs")
+R = TypeVar("R", bound=TaskRequest)
+P = TypeVar("P", bound=Prompt)
+E = TypeVar("E")
 
 
-class Specialist(ABC, Generic[R, Inputs]):
-    """As with `Family`, nothing that varies by request is stored on it."""
+@dataclass(frozen=True)
+class FamilyOptions:
+    max_model_len: int | None = None
+    fetch_policy: FetchPolicy = field(default_factory=FetchPolicy)
+    model_options: Mapping[str, Any] = field(default_factory=dict)
+    default_sampling: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Description(NamedTuple):
+    context_length: int
+    input_kinds: tuple[str, ...]
+    tasks: tuple[Task, ...]  # its main one first
+
+
+class BaseFamily(ABC, Generic[R, P, E]):
+    """Turns requests into prompts, and an engine's outputs into events.
+
+    Requests call it from several threads at once, so nothing that varies by request is stored on it.
+    """
 
     config: Any
-    template = None
-    chats_about_text = False
+    context_length: int
+    input_kinds: tuple[str, ...]
+    tasks: tuple[Task, ...]
+    tokenizer: Tokenizer
+    vocabulary: int
+    template: ChatTemplate | None = None
 
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
         self.checkpoint = checkpoint
-        self.context_length, self.input_kinds, self.jobs = self.describe(checkpoint, options.max_model_len)
-        self.tokenizer = Tokenizer.load(checkpoint)
-        self.vocabulary: int = checkpoint.config.get("vocab_size") or len(self.tokenizer.pretrained)
 
     @classmethod
     @abstractmethod
@@ -37,12 +56,30 @@ class Specialist(ABC, Generic[R, Inputs]):
         """Without reading the tokenizer."""
 
     @abstractmethod
-    def build_inputs(self, request: R) -> Inputs:
-        """Every refusal comes from here. This blocks, and needs no weights."""
+    def build_inputs(self, request: R) -> P:
+        """Tokens and media. This blocks, and needs no weights."""
 
     @abstractmethod
-    def build_streaming_iter(self, engine: Engine, inputs: Inputs) -> AsyncGenerator[SpecialistEvent, None]:
-        """Closing the generator cancels the work."""
+    def build_generate_kwargs(self, request: R, prompt: P) -> Sampling:
+        """This may block too. Every refusal comes from here or from `build_inputs`."""
+
+    @abstractmethod
+    def build_streaming_iter(self, engine: Engine, prompt: P, sampling: Sampling) -> AsyncGenerator[E, None]:
+        """One choice's events. Closing the generator cancels the work."""
+
+    @property
+    def description(self) -> Description:
+        return Description(self.context_length, self.input_kinds, self.tasks)
+
+    @property
+    def chats_about_text(self) -> bool:
+        return self.template is not None
+
+    def warm_up(self) -> None:
+        """Does now what would otherwise be done beside the model's own streams."""
+
+    def drop_caches(self) -> None:
+        """The weights have been unloaded."""
 
 
-AnyFamily = Family | Specialist[Any, Any]
+AnyFamily = BaseFamily[Any, Any, Any]

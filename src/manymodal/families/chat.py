@@ -1,14 +1,14 @@
-"""The three-method contract that every request goes through, and what any causal model needs to meet it."""
+"""What any chat model needs to meet the three-method contract."""
 
 from collections.abc import AsyncGenerator, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
 import transformers
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from manymodal.backends.ops import Kernels
+from manymodal.backends.ops import Backend
 from manymodal.constraints.compiler import ConstraintCompiler
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.engine import Engine
@@ -17,12 +17,11 @@ from manymodal.core.events import Event
 from manymodal.core.prompt import Echo, MediaInput, Prompt
 from manymodal.core.request import AudioPart, Chat, RawPrompt, Request
 from manymodal.core.sampling import ReplyStructure, Sampling
-from manymodal.core.tasks import Job
 from manymodal.families import dimensions
+from manymodal.families.base import BaseFamily, Description, FamilyOptions
 from manymodal.families.defaults import SamplingDefaults, check_token_ids
-from manymodal.layers.decoder import BatchedModel
+from manymodal.layers.model import Architecture, MediaEncoder
 from manymodal.layers.pretrained import load_pretrained
-from manymodal.media.fetch import FetchPolicy
 from manymodal.media.loader import MediaLoader
 from manymodal.parsing import reasoning
 from manymodal.parsing.calls.reader import TAGGED, read_reply
@@ -39,33 +38,18 @@ from manymodal.weights.store import Weights
 _TOKENS_THAT_OPEN_A_REPLY = 12
 
 
-@dataclass(frozen=True)
-class FamilyOptions:
-    max_model_len: int | None = None
-    fetch_policy: FetchPolicy = field(default_factory=FetchPolicy)
-    model_options: Mapping[str, Any] = field(default_factory=dict)
-    default_sampling: Mapping[str, Any] = field(default_factory=dict)
-
-
-class Description(NamedTuple):
-    context_length: int
-    input_kinds: tuple[str, ...]
-    jobs: tuple[Job, ...] = ("chat",)  # its main one first
-
-
 class ModelOptions(BaseModel):
     """What an operator may set for one model. A family with options of its own subclasses this."""
 
     model_config = ConfigDict(extra="forbid")
 
 
-class Family:
-    """As it stands, this serves any causal model that transformers loads. Subclasses override what differs.
+class Family(BaseFamily[Request, Prompt, Event]):
+    """As it stands, this serves any causal model that transformers loads. Subclasses override what differs."""
 
-    Requests call it from several threads at once, so nothing that varies by request is stored on it.
-    """
-
-    input_kinds: ClassVar[tuple[str, ...]] = ("text",)
+    tasks = ("chat",)
+    input_kinds: tuple[str, ...] = ("text",)
+    unused_tensors: ClassVar[tuple[str, ...]] = ()  # patterns for what its checkpoints hold, and it never uses
     auto_model_class: ClassVar[str | None] = "AutoModelForCausalLM"  # None where transformers has no class
     runs_on_vllm: ClassVar[bool] = True  # if so, a family that takes media has `vllm_media`
     options_class: ClassVar[type[ModelOptions]] = ModelOptions
@@ -73,12 +57,12 @@ class Family:
     markers: ClassVar[tuple[str, ...]] = ()  # special tokens that users may type, and that replies keep
 
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
-        self.checkpoint = checkpoint
+        super().__init__(checkpoint, options)
         self.options: Any = self._read_options(options.model_options)
         self.media = MediaLoader(options.fetch_policy)
         self.config = self.read_config()
         self.text_config = self.config.get_text_config()
-        self.vocabulary: int = self.text_config.vocab_size
+        self.vocabulary = self.text_config.vocab_size
         self.context_length = dimensions.context_length(self.text_config, options.max_model_len)
 
         self.tokenizer = tokenizer = self.load_tokenizer()
@@ -101,14 +85,12 @@ class Family:
 
     @classmethod
     def describe(cls, checkpoint: Checkpoint, max_model_len: int | None) -> Description:
-        """Without reading the tokenizer."""
         family = cls.__new__(cls)
         family.checkpoint = checkpoint
         text_config = family.read_config().get_text_config()
-        return Description(dimensions.context_length(text_config, max_model_len), cls.input_kinds)
+        return Description(dimensions.context_length(text_config, max_model_len), cls.input_kinds, cls.tasks)
 
     def build_inputs(self, request: Request) -> Prompt:
-        """Tokens and media. This blocks, and needs no weights."""
         chat = request.input
         if not (isinstance(chat, Chat) and chat.truncate):
             return self._build_prompt(request)
@@ -120,7 +102,6 @@ class Family:
         )
 
     def build_generate_kwargs(self, request: Request, prompt: Prompt) -> Sampling:
-        """This blocks too, while a constraint compiles."""
         sampling = self._defaults.resolve(request.options, prompt, self.context_length)
         chat, answer, budget = request.input, request.options.output_format, request.options.reasoning_budget
         structure, syntax = ReplyStructure(formatted=answer is not None), self._native_calls or TAGGED
@@ -133,13 +114,18 @@ class Family:
         )
 
     def build_streaming_iter(self, engine: Engine, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Event, None]:
-        """One choice's events. Closing the generator cancels the work."""
         events = text_events(engine.generate(prompt, sampling), self.tokenizer, prompt, sampling, self._hidden_ids)
         if sampling.reading.call_syntax or sampling.reading.reasoning != "none":
             events = read_reply(events, sampling.reading)
         if size := prompt.picture_size:
             return with_grounding(events, lambda text: self.read_grounding(text, size))
         return events
+
+    def warm_up(self) -> None:
+        self.constraints.prepare()
+
+    def drop_caches(self) -> None:
+        self.media.forget()
 
     def read_config(self) -> Any:
         return transformers.AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
@@ -149,10 +135,6 @@ class Family:
 
     def template_sources(self) -> dict[str, str]:
         return template_sources(self.checkpoint, self.tokenizer)
-
-    @property
-    def chats_about_text(self) -> bool:
-        return self.template is not None
 
     def build_chat(self, chat: Chat) -> Prompt:
         """A family that takes media, or whose format is in no template, overrides this."""
@@ -170,29 +152,36 @@ class Family:
         if self.template is None:
             raise Unsupported("This model has no chat template. Send it a prompt at /v1/completions.", "messages")
         rendered = self.template.render(chat)
-        self._refuse_if_vast([self.controls.unescape(rendered)], "messages")  # templates choose which reasoning to keep
+        self._refuse_if_vast([self.controls.unescape(rendered)], "messages")  # a template may drop reasoning
         return rendered
 
     def read_grounding(self, text: str, picture_size: tuple[int, int]) -> Mapping[str, Any] | None:
         """The boxes and the action in a reply, for a family whose prompts give a `picture_size`."""
         return None
 
-    def missing_batched_feature(self) -> str | None:
-        """What keeps this checkpoint off the batched engine, if anything."""
-        return f"the {self.checkpoint.model_type} architecture"
+    def own_architecture(self) -> Architecture | None:
+        """The decoder that we have written for it, if any."""
+        return None
 
-    def cached_values_per_token(self) -> int:
-        return dimensions.cached_values_per_token(self.text_config)
+    @property
+    def is_plain_causal_model(self) -> bool:
+        """Whether transformers' causal class for the checkpoint is all that there is to it."""
+        loads_its_own = type(self).load_reference is not Family.load_reference
+        return self.auto_model_class == "AutoModelForCausalLM" and self.input_kinds == ("text",) and not loads_its_own
 
-    def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
-        raise NotImplementedError
+    def missing_encoder_feature(self) -> str | None:
+        """What keeps its media encoder off the batched engine, if anything."""
+        return None
+
+    def load_encoder(self, weights: Weights, backend: Backend) -> MediaEncoder | None:
+        return None
 
     def load_reference(self, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
         """`options` are for `from_pretrained`: a device map, attention and quantization."""
         if self.auto_model_class is None:
             raise LoadError(f"transformers cannot run {self.checkpoint.model_type}. Use --engine auto or batched.")
         kind = getattr(transformers, self.auto_model_class)
-        return load_pretrained(kind, self.checkpoint.folder, dtype=dtype, **{"device_map": device, **options})
+        return load_pretrained(kind, self.checkpoint, dtype=dtype, **{"device_map": device, **options})
 
     def reference_media_inputs(self, prompt: Prompt) -> Mapping[str, Any]:
         """What transformers' `generate` needs besides the token ids."""

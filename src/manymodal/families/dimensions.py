@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from manymodal.backends.cache import CacheSpec
 from manymodal.core.errors import LoadError
 
 _CONTEXT_IF_UNSTATED = 4096
+_RECURRENT_LAYERS = ("linear_attention", "mamba", "conv")
 
 
 def _stated(config: Any, *keys: str) -> int:
@@ -19,10 +21,18 @@ def context_length(config: Any, wanted: int | None) -> int:
     return wanted or limit or _CONTEXT_IF_UNSTATED
 
 
-def cached_values_per_token(config: Any) -> int:
-    layers = _stated(config, "num_hidden_layers", "num_layers")
+def _estimated_cache_spec(config: Any, index: int) -> CacheSpec:
+    if any(kind in _RECURRENT_LAYERS for kind in (getattr(config, "layer_types", None) or ())[index : index + 1]):
+        return CacheSpec(recurrent=True)
+    if getattr(config, "is_heterogeneous", False):  # it then refuses to give one size for all its layers
+        config = config.per_layer_config[index]
     if (rank := _stated(config, "kv_lora_rank")) and getattr(config, "use_mla", True):
-        return layers * (rank + _stated(config, "qk_rope_head_dim"))
+        return CacheSpec(1, rank + _stated(config, "qk_rope_head_dim"), latent=True)
     heads = _stated(config, "num_attention_heads")
     size = _stated(config, "kv_channels", "head_dim") or _stated(config, "hidden_size") // max(heads, 1)
-    return 2 * layers * (_stated(config, "multi_query_group_num", "num_key_value_heads") or heads) * size
+    return CacheSpec(_stated(config, "multi_query_group_num", "num_key_value_heads") or heads, size)
+
+
+def estimated_cache_specs(config: Any) -> list[CacheSpec]:
+    """For an engine that keeps the cache itself. Windows are left out, since it may keep more than they see."""
+    return [_estimated_cache_spec(config, index) for index in range(_stated(config, "num_hidden_layers", "num_layers"))]

@@ -1,23 +1,21 @@
 """Text models in Llama's layout: Llama, SmolLM2, Mistral, and Qwen2, Qwen2.5 and Qwen3 with their MoE editions."""
 
-from manymodal.backends.ops import Kernels
+from typing import ClassVar
+
 from manymodal.core.request import Chat
 from manymodal.families.chat import Family
-from manymodal.layers import llama
-from manymodal.layers.decoder import BatchedModel
+from manymodal.layers.llama import Llama
+from manymodal.layers.model import Architecture
 from manymodal.parsing.calls.reader import react_for
 from manymodal.parsing.calls.syntax import CallSyntax
 from manymodal.prompting.tools import with_react_tools
-from manymodal.weights.store import Weights
 
 
 class LlamaFamily(Family):
-    def missing_batched_feature(self) -> str | None:
-        return llama.missing_feature(self.config, self.context_length)
+    architecture_class: ClassVar[type[Llama]] = Llama
 
-    def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
-        tied = self.config.tie_word_embeddings
-        return BatchedModel(llama.load_decoder(self.config, weights, kernels, body="model", tied=tied))
+    def own_architecture(self) -> Architecture:
+        return self.architecture_class(self.config, self.context_length)
 
 
 class Qwen2Family(LlamaFamily):

@@ -1,7 +1,6 @@
 """Chooses a family from a checkpoint's files, never from a model's name."""
 
 from importlib.metadata import entry_points
-from typing import Any
 
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -12,24 +11,28 @@ from transformers.models.auto.modeling_auto import (
 
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
-from manymodal.families.base import Specialist
+from manymodal.families.base import AnyFamily
 from manymodal.families.chat import Family
 from manymodal.families.cogagent.family import CogAgentFamily
 from manymodal.families.deepseek_v2.family import DeepseekV2Family
 from manymodal.families.deepseek_vl2.family import DeepseekVl2Family
 from manymodal.families.embedding.family import EmbeddingFamily
 from manymodal.families.embedding.recipe import has_pooling
+from manymodal.families.gemma3 import Gemma3Family
 from manymodal.families.image_text.family import ImageTextFamily
 from manymodal.families.llama import LlamaFamily, Qwen2Family
 from manymodal.families.qwen1.family import Qwen1Family
 from manymodal.families.qwen2_audio.family import Qwen2AudioFamily
 from manymodal.families.qwen2_vl.family import Qwen2VlFamily
+from manymodal.families.smollm3 import SmolLm3Family
 from manymodal.families.smolvlm.family import SmolVlmFamily
 from manymodal.families.whisper.family import WhisperFamily
 
 FAMILIES: dict[str, type[Family]] = {
     "llama": LlamaFamily,
     "mistral": LlamaFamily,
+    "smollm3": SmolLm3Family,
+    "gemma3_text": Gemma3Family,
     "qwen2": Qwen2Family,
     "qwen2_moe": Qwen2Family,
     "qwen3": LlamaFamily,
@@ -45,22 +48,13 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 # Many encoders have a causal class too, which would load their weights and write nonsense.
-_OTHER_JOBS = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForPreTraining")
+_OTHER_TASKS = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForPreTraining")
 _WHISPER = "WhisperForConditionalGeneration"
 
 
-def specialist_for(checkpoint: Checkpoint) -> type[Specialist[Any, Any]] | None:
-    """None for what may be a chat model. An embedding model is told by its modules.json: its config may be a chat's."""
-    if has_pooling(checkpoint):
+def family_for(checkpoint: Checkpoint) -> type[AnyFamily]:
+    if has_pooling(checkpoint):  # its config may be a chat model's
         return EmbeddingFamily
-    architectures = checkpoint.config.get("architectures") or [_WHISPER]
-    has_plugin = bool(entry_points(group="manymodal.families", name=checkpoint.model_type))
-    return (
-        WhisperFamily if checkpoint.model_type == "whisper" and _WHISPER in architectures and not has_plugin else None
-    )
-
-
-def family_for(checkpoint: Checkpoint) -> type[Family]:
     config, model_type = checkpoint.config, checkpoint.model_type
     # Only the one that is needed is imported, so a broken plugin spoils no other model.
     for plugin in entry_points(group="manymodal.families", name=model_type):
@@ -68,11 +62,13 @@ def family_for(checkpoint: Checkpoint) -> type[Family]:
         if not (isinstance(family, type) and issubclass(family, Family)):
             raise LoadError(f"The plugin {plugin.value} is not a subclass of manymodal.plugin.Family.")
         return family
+    if model_type == "whisper" and _WHISPER in (config.get("architectures") or [_WHISPER]):
+        return WhisperFamily
     architecture = (config.get("architectures") or [model_type])[0]
     is_bare_encoder = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and architecture == MODEL_MAPPING_NAMES.get(
         model_type
     )
-    if config.get("is_encoder_decoder") or architecture.endswith(_OTHER_JOBS) or is_bare_encoder:
+    if config.get("is_encoder_decoder") or architecture.endswith(_OTHER_TASKS) or is_bare_encoder:
         raise LoadError(
             f"{architecture} is not a causal language model or an image-text model. Nor is it Whisper, "
             "or an embedding model with a modules.json that states its pooling."

@@ -5,7 +5,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from manymodal.backends.ops import Kernels
+from manymodal.backends.ops import Backend
+from manymodal.layers.norm import layer_norm
 from manymodal.layers.vit import ACTIVATIONS, LayerNames, LayerShape, Stack, convolution, load_layer
 from manymodal.weights.store import Weights
 
@@ -15,7 +16,7 @@ LAYER_NAMES = LayerNames(
     qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     unbiased="self_attn.k_proj",
     out="self_attn.out_proj",
-    feed_forward_norm="final_layer_norm",
+    mlp_norm="final_layer_norm",
     up="fc1",
     down="fc2",
 )
@@ -27,16 +28,16 @@ def _windows(x: Tensor, stride: int) -> Tensor:
 
 
 class WhisperTower:
-    def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, config: Any, weights: Weights, backend: Backend) -> None:
         width, activation = config.d_model, ACTIVATIONS[config.activation_function]
-        self._first = convolution(weights, "conv1", kernels, width, config.num_mel_bins, 3, activation="gelu")
-        self._second = convolution(weights, "conv2", kernels, width, width, 3, activation="gelu")
+        self._first = convolution(weights, "conv1", backend, width, config.num_mel_bins, 3, activation="gelu")
+        self._second = convolution(weights, "conv2", backend, width, width, 3, activation="gelu")
         table = weights.tensor("embed_positions.weight", config.max_source_positions, width)
-        self._positions = table.to(kernels.device, copy=True)
+        self._positions = table.to(backend.device)
         shape = LayerShape(width, config.encoder_ffn_dim, config.encoder_attention_heads, EPS, activation)
         layers = (weights.under(f"layers.{index}") for index in range(config.encoder_layers))
-        self._stack = Stack(kernels, [load_layer(shape, LAYER_NAMES, layer, kernels) for layer in layers])
-        self.final_norm = weights.layer_norm("layer_norm", width, EPS)
+        self._stack = Stack(backend, [load_layer(shape, LAYER_NAMES, layer, backend) for layer in layers])
+        self.final_norm = layer_norm(weights, "layer_norm", width, EPS)
 
     def __call__(self, features: Tensor, positions: int | None = None) -> Tensor:
         """From [frames, mel bins] to a row for every two frames, or the first `positions` rows. Not yet normed."""

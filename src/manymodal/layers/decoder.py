@@ -1,54 +1,43 @@
-"""The one decoder that the batched engine runs, whatever parts a family built it from."""
+"""The model that runs as one program, whatever parts a family built it from."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from manymodal.backends.ops import BLOCK_TOKENS, Kernels, Matrix, Norm, Program
-from manymodal.layers.attention import HIDDEN, Layer, MixtureOfExperts
-from manymodal.layers.rotary import Rotary
-
-# Turns a media span's payload into [span length, hidden size].
-MediaEncoder = Callable[[Any], Tensor]
-
-
-@dataclass(frozen=True)
-class Decoder:
-    kernels: Kernels
-    embedding: Matrix
-    rotary: Rotary
-    layers: Sequence[Layer]
-    final_norm: Norm
-    head: Matrix
-
-    @property
-    def bytes_per_block(self) -> int:
-        width = sum(layer.attention.cached_heads.cached_width for layer in self.layers)
-        return width * BLOCK_TOKENS * self.kernels.dtype.itemsize
-
-    @property
-    def has_experts(self) -> bool:
-        return any(isinstance(layer.feed_forward, MixtureOfExperts) for layer in self.layers)
-
-    def body_program(self, max_rows: int, cache_blocks: int) -> Program:
-        """From embeddings through the last attention, over a new KV cache."""
-        program = self.kernels.program(max_rows)
-        for index, layer in enumerate(self.layers):
-            cache = self.kernels.for_layer(index).kv_cache(layer.attention.cached_heads, cache_blocks)
-            (layer.attention if index == len(self.layers) - 1 else layer).add_to(program, cache)
-        return program
-
-    def head_program(self, max_rows: int) -> Program:
-        """From there to logits. No other token depends on this part, so most of a prompt skips it."""
-        program = self.kernels.program(max_rows)
-        self.layers[-1].feed_forward.add_to(program)
-        program.linear(HIDDEN, "logits", self.head, norm=self.final_norm)
-        return program
+from manymodal.backends.cache import Window
+from manymodal.backends.ops import Backend, Matrix, Norm
+from manymodal.backends.step import Step
+from manymodal.layers.model import MediaEncoder, Model
+from manymodal.layers.moe import MixtureOfExperts
+from manymodal.layers.residual import HIDDEN, Layer
 
 
-@dataclass(frozen=True)
-class BatchedModel:
-    decoder: Decoder
-    encode_media: MediaEncoder | None = None
+class Decoder(Model):
+    def __init__(
+        self,
+        backend: Backend,
+        encoder: MediaEncoder | None,
+        *,
+        embedding: Matrix,
+        embedding_scale: float = 1.0,
+        layers: Sequence[Layer],
+        final_norm: Norm,
+        head: Matrix,
+    ) -> None:
+        super().__init__(backend, [layer.attention.cache_spec for layer in layers], encoder)
+        self.embedding, self.layers, self.head = embedding, layers, head
+        self._embedding_scale, self._final_norm = embedding_scale, final_norm
+        self.has_experts = any(isinstance(layer.mlp, MixtureOfExperts) for layer in layers)
+
+    def allocate(self, max_rows: int, blocks: Mapping[Window | None, int]) -> None:
+        self._program = program = self.backend.program(max_rows)
+        program.embed(HIDDEN, self.embedding, self._embedding_scale)
+        for layer, cache in zip(self.layers, self._new_caches(blocks), strict=True):
+            layer.attention.add_to(program, cache)
+            if layer is self.layers[-1]:  # no other token depends on the rest, so most of a prompt skips it
+                program.keep_logit_rows(HIDDEN)
+            layer.mlp.add_to(program)
+        program.linear(HIDDEN, "logits", self.head, norm=self._final_norm)
+
+    def forward(self, step: Step) -> Tensor:
+        return self._program.run({}, step)

@@ -1,123 +1,171 @@
-"""Builds a decoder from weights in Llama's layout, which Mistral and the Qwens from Qwen2 on share."""
+"""The decoder in Llama's layout, which Mistral and the Qwens from Qwen2 on share. A relative overrides a method."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from manymodal.backends.ops import Attention, Heads, Kernels, Routing
-from manymodal.layers.attention import FeedForwardPart, GroupedQueryAttention, Layer
+from manymodal.backends.cache import CacheSpec, Window
+from manymodal.backends.ops import Activation, Attention, Backend, Heads, Matrix, Norm, Routing
+from manymodal.backends.rope import Rope
+from manymodal.layers.attention import SelfAttention
 from manymodal.layers.decoder import Decoder
-from manymodal.layers.moe import load_dense, load_experts
-from manymodal.layers.rotary import FIXED_ROPE_TYPES, Rotary
+from manymodal.layers.mlp import Mlp
+from manymodal.layers.model import Architecture, MediaEncoder
+from manymodal.layers.moe import load_experts
+from manymodal.layers.norm import rms_norm
+from manymodal.layers.residual import Layer, MlpPart
+from manymodal.layers.rotary import missing_rope_feature, rope_from_config
 from manymodal.weights.store import Weights
 
+_GATED_ACTIVATIONS: dict[str, Activation] = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu"}
+_ONE_WINDOW_FOR_ALL_LAYERS = ("mistral", "qwen3_moe")
 
-@dataclass(frozen=True)
-class LlamaVariant:
+
+class Variant(NamedTuple):
+    """Which of the optional tensors there are."""
+
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
     head_norms: bool = False
 
 
-def variant_of(config: Any) -> LlamaVariant | None:
-    match config.model_type:
-        case "llama":
-            return LlamaVariant(config.attention_bias, config.attention_bias, config.mlp_bias)
-        case "mistral":
-            return LlamaVariant()
-        case "qwen2" | "qwen2_moe" | "qwen2_vl_text":
-            return LlamaVariant(qkv_bias=getattr(config, "qkv_bias", True))
-        case "qwen3" | "qwen3_moe":
-            return LlamaVariant(config.attention_bias, config.attention_bias, head_norms=True)
-    return None
+class Llama(Architecture):
+    model_types: Sequence[str] = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen2_vl_text", "qwen3", "qwen3_moe")
+    activation_key = "hidden_act"
 
+    def __init__(
+        self,
+        config: Any,
+        context_length: int,
+        *,
+        bodies: Sequence[str] = ("model",),
+        head: str = "lm_head",
+        tied: bool | None = None,
+    ) -> None:
+        """`bodies` are the prefixes that all the other tensors may have."""
+        self.config, self.context_length = config, context_length
+        self.width: int = config.hidden_size
+        self._bodies, self._head = bodies, head
+        self._tied = config.tie_word_embeddings if tied is None else tied
 
-def missing_feature(config: Any, context_length: int) -> str | None:
-    """What this config needs that the decoder lacks, if anything."""
-    if variant_of(config) is None:
-        return f"the {config.model_type} decoder"
-    if config.hidden_act not in ("silu", "swish"):
-        return f"the {config.hidden_act} activation"
-    if (rope_type := config.rope_parameters.get("rope_type")) not in FIXED_ROPE_TYPES:
-        return f"{rope_type} rotary scaling"
-    if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
-        return "partial rotary embeddings"
-    if 0 < (getattr(config, "sliding_window", None) or 0) < context_length:
-        return "sliding-window attention"
-    if getattr(config, "is_causal", True) is False:
-        return "bidirectional attention"
-    return None
+    def missing_feature(self) -> str | None:
+        config = self.config
+        if config.model_type not in self.model_types:
+            return f"the {config.model_type} decoder"
+        activation = getattr(config, self.activation_key)
+        if activation not in _GATED_ACTIVATIONS or (self._expert_count and self._activation != "swiglu"):
+            return f"the {activation} activation"
+        if getattr(config, "is_causal", True) is False:
+            return "bidirectional attention"
+        if config.model_type == "llama" and any(map(self.window, range(config.num_hidden_layers))):
+            return "a sliding_window in a Llama"  # transformers applies it to its cache, but not to its mask
+        return self.missing_rope_feature()
 
+    def missing_rope_feature(self) -> str | None:
+        return missing_rope_feature(self.config)
 
-def load_attention(config: Any, variant: LlamaVariant, weights: Weights, kernels: Kernels) -> GroupedQueryAttention:
-    width, eps, attention = config.hidden_size, config.rms_norm_eps, weights.under("self_attn")
-    heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_size(config))
-    queries, keys = heads.query * heads.size, heads.kv * heads.size
-    qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-    spec = Attention(
-        heads,
-        scale=heads.size**-0.5,
-        query_norm=attention.rms_norm("q_norm", heads.size, eps) if variant.head_norms else None,
-        key_norm=attention.rms_norm("k_norm", heads.size, eps) if variant.head_norms else None,
-    )
-    return GroupedQueryAttention(
-        weights.rms_norm("input_layernorm", width, eps),
-        kernels.matrix(*attention.linear(qkv, width, bias=variant.qkv_bias)),
-        spec,
-        kernels.matrix(*attention.linear({"o_proj": width}, queries, bias=variant.out_bias)),
-    )
+    def cache_specs(self) -> Sequence[CacheSpec]:
+        return [self.attention_spec(index).cache_spec for index in range(self.config.num_hidden_layers)]
 
+    def variant(self) -> Variant:
+        config = self.config
+        match config.model_type:
+            case "mistral":
+                return Variant()
+            case "qwen2" | "qwen2_moe" | "qwen2_vl_text":
+                return Variant(qkv_bias=getattr(config, "qkv_bias", True))
+            case "qwen3" | "qwen3_moe":
+                return Variant(config.attention_bias, config.attention_bias, head_norms=True)
+        return Variant(config.attention_bias, config.attention_bias, config.mlp_bias)
 
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    @property
+    def head_size(self) -> int:
+        return getattr(self.config, "head_dim", None) or self.width // self.config.num_attention_heads
 
+    def embedding_scale(self) -> float:
+        return 1.0
 
-def _load_feed_forward(config: Any, index: int, bias: bool, weights: Weights, kernels: Kernels) -> FeedForwardPart:
-    experts = getattr(config, "num_experts", 0) if config.model_type.endswith("_moe") else 0
-    if not experts or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
-        return load_dense(config, weights, kernels, bias=bias)
-    shared_width = getattr(config, "shared_expert_intermediate_size", 0)
-    routing = Routing(
-        experts, config.num_experts_per_tok, normalise=config.norm_topk_prob, gated_shared=shared_width > 0
-    )
-    return load_experts(config, routing, ("shared_expert", shared_width), weights, kernels)
+    def rope(self, index: int) -> Rope | None:
+        return self._only_rope
 
+    def window(self, index: int) -> Window | None:
+        config = self.config
+        types = None if config.model_type in _ONE_WINDOW_FOR_ALL_LAYERS else getattr(config, "layer_types", None)
+        if not getattr(config, "sliding_window", None) or (types and types[index] != "sliding_attention"):
+            return None
+        return Window(config.sliding_window).within(self.context_length)
 
-def assemble(
-    config: Any,
-    weights: Weights,
-    kernels: Kernels,
-    load_layer: Callable[[int, Weights, Kernels], Layer],
-    rotary: Rotary,
-    *,
-    body: str,
-    tied: bool,
-) -> Decoder:
-    """`body` is the prefix of every tensor but lm_head."""
-    stack, shape = weights.under(body), (config.vocab_size, config.hidden_size)
-    # Like transformers, believe a stored head that differs over a config that says it is tied.
-    if tied and "lm_head.weight" in weights:
-        tied = weights.tensor("lm_head.weight", *shape).equal(stack.tensor("embed_tokens.weight", *shape))
-    embedding = (kernels.for_head() if tied else kernels.unquantized()).matrix(
-        stack.tensor("embed_tokens.weight", *shape)
-    )
-    head = embedding if tied else kernels.for_head().matrix(weights.tensor("lm_head.weight", *shape))
-    layers = [
-        load_layer(index, stack.under(f"layers.{index}"), kernels.for_layer(index))
-        for index in range(config.num_hidden_layers)
-    ]
-    final_norm = stack.rms_norm("norm", config.hidden_size, config.rms_norm_eps)
-    return Decoder(kernels, embedding, rotary, layers, final_norm, head)
+    def attention_spec(self, index: int) -> Attention:
+        """Less its norms, which are weights."""
+        heads = Heads(self.config.num_attention_heads, self.config.num_key_value_heads, self.head_size)
+        return Attention(heads, heads.size**-0.5, rope=self.rope(index), window=self.window(index))
 
+    def norm(self, weights: Weights, name: str, width: int | None = None) -> Norm:
+        return rms_norm(weights, name, width or self.width, self.config.rms_norm_eps)
 
-def load_decoder(config: Any, weights: Weights, kernels: Kernels, *, body: str, tied: bool) -> Decoder:
-    variant = variant_of(config)
-    assert variant is not None
+    def attention(self, index: int, layer: Weights, backend: Backend) -> SelfAttention:
+        spec, variant, weights = self.attention_spec(index), self.variant(), layer.under("self_attn")
+        size = spec.heads.size
+        if variant.head_norms:
+            query_norm, key_norm = (self.norm(weights, name, size) for name in ("q_norm", "k_norm"))
+            spec = replace(spec, query_norm=query_norm, key_norm=key_norm)
+        queries, keys = spec.heads.query * size, spec.heads.kv * size
+        qkv = weights.linear({"q_proj": queries, "k_proj": keys, "v_proj": keys}, self.width, bias=variant.qkv_bias)
+        out = weights.linear({"o_proj": self.width}, queries, bias=variant.out_bias)
+        return SelfAttention(self.norm(layer, "input_layernorm"), backend.matrix(*qkv), spec, backend.matrix(*out))
 
-    def load_layer(index: int, layer: Weights, kernels: Kernels) -> Layer:
-        attention = load_attention(config, variant, layer, kernels)
-        return Layer(attention, _load_feed_forward(config, index, variant.mlp_bias, layer, kernels))
+    def dense_mlp(self, norm: Norm, mlp: Weights, backend: Backend) -> Mlp:
+        inner, bias = self.config.intermediate_size, self.variant().mlp_bias
+        up = mlp.linear({"gate_proj": inner, "up_proj": inner}, self.width, bias=bias)
+        down = mlp.linear({"down_proj": self.width}, inner, bias=bias)
+        return Mlp(norm, backend.matrix(*up, self._activation), backend.matrix(*down))
 
-    rotary = Rotary.from_config(config, head_size(config), kernels.device)
-    return assemble(config, weights, kernels, load_layer, rotary, body=body, tied=tied)
+    def mlp(self, index: int, layer: Weights, backend: Backend) -> MlpPart:
+        config, norm, mlp = self.config, self.norm(layer, "post_attention_layernorm"), layer.under("mlp")
+        if not self._expert_count or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
+            return self.dense_mlp(norm, mlp, backend)
+        shared = getattr(config, "shared_expert_intermediate_size", 0)
+        routing = Routing(
+            self._expert_count, config.num_experts_per_tok, normalise=config.norm_topk_prob, gated_shared=shared > 0
+        )
+        return load_experts(mlp, backend, norm, routing, config.moe_intermediate_size, ("shared_expert", shared))
+
+    def layer(self, index: int, weights: Weights, backend: Backend) -> Layer:
+        return Layer(self.attention(index, weights, backend), self.mlp(index, weights, backend))
+
+    def load(self, weights: Weights, backend: Backend, encoder: MediaEncoder | None = None) -> Decoder:
+        body = weights.under(next((b for b in self._bodies if f"{b}.norm.weight" in weights), self._bodies[0]))
+        embedding, head = self._embedding_and_head(weights, body, backend)
+        layers = range(self.config.num_hidden_layers)
+        return Decoder(
+            backend,
+            encoder,
+            embedding=embedding,
+            embedding_scale=self.embedding_scale(),
+            layers=[self.layer(index, body.under(f"layers.{index}"), backend) for index in layers],
+            final_norm=self.norm(body, "norm"),
+            head=head,
+        )
+
+    def _embedding_and_head(self, weights: Weights, body: Weights, backend: Backend) -> tuple[Matrix, Matrix]:
+        shape = (self.config.vocab_size, self.width)
+        table = body.matrix("embed_tokens", *shape)
+        head = None if self._tied and f"{self._head}.weight" not in weights else weights.matrix(self._head, *shape)
+        # Like transformers, believe a stored head that differs over a config that says it is tied.
+        if head is None or (self._tied and head.dequantize().equal(table.dequantize())):
+            return (both := backend.matrix(table, role="head")), both
+        return backend.matrix(table, role="exact"), backend.matrix(head, role="head")
+
+    @cached_property
+    def _only_rope(self) -> Rope:
+        return rope_from_config(self.config, self.head_size)
+
+    @property
+    def _activation(self) -> Activation:
+        return _GATED_ACTIVATIONS[getattr(self.config, self.activation_key)]
+
+    @property
+    def _expert_count(self) -> int:
+        return self.config.num_experts if self.config.model_type.endswith("_moe") else 0

@@ -1,48 +1,56 @@
-"""Loads SwiGLU feed-forward layers in Llama's layout, dense or as a mixture of experts."""
+"""The mixture of SwiGLU experts, and its tensors as Qwen and DeepSeek name them."""
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch.nn.functional as F
 
-from manymodal.backends.ops import Kernels, Routing
-from manymodal.layers.attention import DenseFeedForward, MixtureOfExperts
+from manymodal.backends.ops import Backend, Matrix, MatrixStack, Norm, Program, Routing
+from manymodal.layers.residual import HIDDEN
 from manymodal.weights.store import Weights
+from manymodal.weights.weight import Weight
 
 
-def load_dense(config: Any, layer: Weights, kernels: Kernels, *, bias: bool = False) -> DenseFeedForward:
-    width, inner, mlp = config.hidden_size, config.intermediate_size, layer.under("mlp")
-    return DenseFeedForward(
-        layer.rms_norm("post_attention_layernorm", width, config.rms_norm_eps),
-        kernels.matrix(*mlp.linear({"gate_proj": inner, "up_proj": inner}, width, bias=bias), "swiglu"),
-        kernels.matrix(*mlp.linear({"down_proj": width}, inner, bias=bias)),
-    )
+@dataclass(frozen=True)
+class MixtureOfExperts:
+    norm: Norm
+    router: Matrix
+    routing: Routing
+    up: MatrixStack
+    down: MatrixStack
+
+    def add_to(self, program: Program) -> None:
+        program.linear(HIDDEN, "router logits", self.router, norm=self.norm)
+        program.experts(HIDDEN, "router logits", self.routing, self.up, self.down, self.norm)
+
+
+def _slice(gate: Weight, up: Weight, down: Weight, start: int, size: int) -> tuple[Weight, Weight]:
+    """So many of an MLP's inner channels, as an expert. Those past its end are zeros."""
+    if gate.outputs == size:
+        return Weight.fuse([gate, up]), down
+    missing = max(start + size - gate.outputs, 0)
+    halves = [half.rows(start, start + size) for half in (gate, up)]
+    if missing:
+        halves = [half.mapped(size, half.inputs, lambda x: F.pad(x, (0, 0, 0, missing))) for half in halves]
+    return Weight.fuse(halves), down.mapped(down.outputs, size, lambda x: F.pad(x[:, start:][:, :size], (0, missing)))
 
 
 def load_experts(
-    config: Any, routing: Routing, shared: tuple[str, int], layer: Weights, kernels: Kernels
+    mlp: Weights, backend: Backend, norm: Norm, routing: Routing, size: int, shared: tuple[str, int]
 ) -> MixtureOfExperts:
-    """`shared` is the name and width of the MLP that every token runs."""
-    width, mlp = config.hidden_size, layer.under("mlp")
-    size = config.moe_intermediate_size
-    up, down = [], []
+    """`size` is an expert's inner width, and `shared` the name and inner width of the MLP that every token runs."""
+    width = len(norm.weight)
+    experts: list[tuple[Weight, Weight]] = []
     for name, inner in [*((f"experts.{index}", size) for index in range(routing.experts)), shared]:
-        if not inner:
-            continue
-        gated = mlp.under(name).linear({"gate_proj": inner, "up_proj": inner}, width, bias=False)[0]
-        out = mlp.tensor(f"{name}.down_proj.weight", width, inner)
-        # An MLP is the sum of its slices, so the wide shared one runs as several experts of the common size.
-        gated = gated.unflatten(0, (2, inner))
-        if missing := -inner % size:
-            gated, out = F.pad(gated, (0, 0, 0, missing)), F.pad(out, (0, missing))
-        up += [kernels.matrix(part.flatten(0, 1), None, "swiglu") for part in gated.split(size, dim=1)]
-        down += [kernels.matrix(part) for part in out.split(size, dim=1)]
-
+        if inner:
+            gate, up = (mlp.matrix(f"{name}.{half}_proj", inner, width) for half in ("gate", "up"))
+            down = mlp.matrix(f"{name}.down_proj", width, inner)
+            # An MLP is the sum of its slices, so the wide shared one runs as several experts of the common size.
+            experts += [_slice(gate, up, down, start, size) for start in range(0, inner, size)]
     gates = {"gate": routing.experts} | ({"shared_expert_gate": 1} if routing.gated_shared else {})
     return MixtureOfExperts(
-        layer.rms_norm("post_attention_layernorm", width, config.rms_norm_eps),
-        kernels.unquantized().matrix(*mlp.linear(gates, width, bias=False)),
-        replace(routing, shared=len(up) - routing.experts),
-        up,
-        down,
+        norm,
+        backend.matrix(*mlp.linear(gates, width, bias=False)),
+        replace(routing, shared=len(experts) - routing.experts),
+        backend.stack([up for up, _ in experts], "swiglu"),
+        backend.stack([down for _, down in experts]),
     )

@@ -6,19 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from manymodal.backends.ops import (
-    Activation,
-    Attention,
-    Heads,
-    Kernels,
-    Matrix,
-    Norm,
-    Program,
-    Rotation,
-    Segment,
-    blocks_for,
-)
-from manymodal.layers.attention import HIDDEN, DenseFeedForward, GroupedQueryAttention, Layer
+from manymodal.backends.cache import blocks_for
+from manymodal.backends.ops import Activation, Attention, Backend, Heads, Matrix, Norm, Program
+from manymodal.backends.rope import Rope
+from manymodal.backends.step import Segment, step_of
+from manymodal.layers.attention import SelfAttention
+from manymodal.layers.mlp import Mlp
+from manymodal.layers.norm import layer_norm
+from manymodal.layers.residual import HIDDEN, Layer
 from manymodal.weights.store import Weights
 
 # Inputs up to this size reuse one set of buffers. A larger one gets its own, which are freed after it.
@@ -43,11 +38,12 @@ class LayerShape:
     head_count: int
     eps: float
     activation: Activation
+    rope: Rope | None = None
 
     @property
     def attention(self) -> Attention:
         size = self.width // self.head_count
-        return Attention(Heads(self.head_count, self.head_count, size), scale=size**-0.5, causal=False)
+        return Attention(Heads(self.head_count, self.head_count, size), scale=size**-0.5, causal=False, rope=self.rope)
 
 
 @dataclass(frozen=True)
@@ -57,27 +53,27 @@ class LayerNames:
     attention_norm: str = "norm1"
     qkv: Sequence[str] = ("attn.qkv",)
     out: str = "attn.proj"
-    feed_forward_norm: str = "norm2"
+    mlp_norm: str = "norm2"
     up: str = "mlp.fc1"
     down: str = "mlp.fc2"
     unbiased: str | None = None  # one of `qkv`
 
 
-def load_layer(shape: LayerShape, names: LayerNames, weights: Weights, kernels: Kernels) -> Layer:
+def load_layer(shape: LayerShape, names: LayerNames, weights: Weights, backend: Backend) -> Layer:
     width, part = shape.width, 3 * shape.width // len(names.qkv)
     qkv, _ = weights.linear(dict.fromkeys(names.qkv, part), width, bias=False)
-    biases = [qkv.new_zeros(part) if n == names.unbiased else weights.tensor(f"{n}.bias", part) for n in names.qkv]
+    biases = [torch.zeros(part) if n == names.unbiased else weights.tensor(f"{n}.bias", part) for n in names.qkv]
     return Layer(
-        GroupedQueryAttention(
-            weights.layer_norm(names.attention_norm, width, shape.eps),
-            kernels.matrix(qkv, torch.cat(biases)),
+        SelfAttention(
+            layer_norm(weights, names.attention_norm, width, shape.eps),
+            backend.matrix(qkv, torch.cat(biases)),
             shape.attention,
-            kernels.matrix(*weights.linear({names.out: width}, width, bias=True)),
+            backend.matrix(*weights.linear({names.out: width}, width, bias=True)),
         ),
-        DenseFeedForward(
-            weights.layer_norm(names.feed_forward_norm, width, shape.eps),
-            kernels.matrix(*weights.linear({names.up: shape.inner}, width, bias=True), shape.activation),
-            kernels.matrix(*weights.linear({names.down: width}, shape.inner, bias=True)),
+        Mlp(
+            layer_norm(weights, names.mlp_norm, width, shape.eps),
+            backend.matrix(*weights.linear({names.up: shape.inner}, width, bias=True), shape.activation),
+            backend.matrix(*weights.linear({names.down: width}, shape.inner, bias=True)),
         ),
     )
 
@@ -96,28 +92,29 @@ class _AnySize:
 class Stack:
     """Layers in which every row sees every other."""
 
-    def __init__(self, kernels: Kernels, layers: Sequence[Layer]) -> None:
+    def __init__(self, backend: Backend, layers: Sequence[Layer]) -> None:
         def build(rows: int) -> Program:
-            program = kernels.program(rows)
+            program = backend.program(rows)
             # No layer reads another's keys, so one cache does for all.
-            cache = kernels.kv_cache(layers[0].attention.cached_heads, blocks_for(rows))
+            cache = backend.kv_cache(layers[0].attention.cache_spec, blocks_for(rows))
             for layer in layers:
                 layer.add_to(program, cache)
             return program
 
         self._programs = _AnySize(build)
 
-    def __call__(self, x: Tensor, rotation: Rotation | None = None) -> Tensor:
-        whole = Segment(0, len(x), list(range(blocks_for(len(x)))))
-        return self._programs.for_rows(len(x)).run({HIDDEN: x}, [whole], rotation).clone()
+    def __call__(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
+        whole = Segment(0, len(x), {None: range(blocks_for(len(x)))})
+        step = step_of([whole], positions=None if positions is None else positions.numpy())
+        return self._programs.for_rows(len(x)).run({HIDDEN: x}, step).clone()
 
 
 class Projection:
     """Linear layers in a row, each of which may have a norm before it."""
 
-    def __init__(self, kernels: Kernels, *steps: Matrix | tuple[Norm, Matrix]) -> None:
+    def __init__(self, backend: Backend, *steps: Matrix | tuple[Norm, Matrix]) -> None:
         def build(rows: int) -> Program:
-            program = kernels.program(rows)
+            program = backend.program(rows)
             for index, step in enumerate(steps):
                 norm, matrix = step if isinstance(step, tuple) else (None, step)
                 program.linear(str(index), str(index + 1), matrix, norm=norm)
@@ -130,11 +127,11 @@ class Projection:
 
 
 def convolution(
-    weights: Weights, name: str, kernels: Kernels, *shape: int, activation: Activation = "none"
+    weights: Weights, name: str, backend: Backend, *shape: int, activation: Activation = "none"
 ) -> Projection:
     """A convolution's filters, for windows that the caller has cut out and flattened."""
-    filters, bias = weights.tensor(f"{name}.weight", *shape), weights.tensor(f"{name}.bias", shape[0])
-    return Projection(kernels, kernels.matrix(filters.flatten(1), bias.clone(), activation))
+    filters, bias = weights.matrix(name, *shape), weights.tensor(f"{name}.bias", shape[0])
+    return Projection(backend, backend.matrix(filters, bias, activation))
 
 
 def squares(grid: Tensor, size: int) -> Tensor:

@@ -17,22 +17,21 @@ from numpy.typing import NDArray
 
 from manymodal.config.configure import settings_from_values
 from manymodal.core.errors import InvalidRequest
-from manymodal.core.events import Event, Text
+from manymodal.core.events import Text
 from manymodal.core.request import Request
-from manymodal.core.speech import SpeechJob
-from manymodal.core.tasks import WrongModel
+from manymodal.core.speech import SpeechTask
+from manymodal.core.tasks import TaskRequest, WrongModel
 from manymodal.dialects.chat_request import ChatBody
 from manymodal.dialects.completions import CompletionBody
 from manymodal.dialects.embeddings import EmbeddingsBody
 from manymodal.dialects.reply import Json
 from manymodal.dialects.speech_reply import SpeechReply
 from manymodal.dialects.speech_request import SpeechBody
-from manymodal.families.base import SpecialistRequest
 from manymodal.library.options import TransformersOptions, check_names, plain, read_options
 from manymodal.library.results import Result, Stream, add_event
 from manymodal.loading import hardware
-from manymodal.loading.source import load_model
-from manymodal.serving.pipeline import AnyModel, Choice, ServedModel, description_of, prepare, prepare_for_specialist
+from manymodal.loading.source import LoadedModel, load_model
+from manymodal.serving.pipeline import Choice, prepare, stream
 
 T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
@@ -65,8 +64,8 @@ def load(model: str | os.PathLike[str], **settings: Any) -> "Model":
 
 
 class Model:
-    def __init__(self, served: AnyModel) -> None:
-        self._served = served
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
 
     def generate(self, prompts: str | Sequence[str | Sequence[int]] | Sequence[int], **options: Any) -> list[Result]:
         """Continue texts or lists of token ids, with no chat template. Each prompt gives `n` results, in order."""
@@ -98,7 +97,7 @@ class Model:
     def embed(self, inputs: str | Sequence[Any], *, dimensions: int | None = None) -> NDArray[np.float32]:
         """A row for each text, or for each list of token ids."""
         body = EmbeddingsBody.parse(json.dumps({"input": plain(inputs), "dimensions": plain(dimensions)}).encode())
-        (embedded,) = self._consult(body.translate())
+        ((_, embedded),) = self._events(self._choices(body.translate()))
         return embedded.vectors
 
     def transcribe(self, audio: str | os.PathLike[str] | bytes, *, translate: bool = False, **options: Any) -> Json:
@@ -106,14 +105,14 @@ class Model:
         check_names(options, ("language", "prompt", "temperature", "timestamp_granularities"))
         file = audio if isinstance(audio, bytes) else Path(audio).read_bytes()
         body = SpeechBody.checked(options | {"file": file, "response_format": "verbose_json"})
-        job: SpeechJob = "translation" if translate else "transcription"
-        reply = SpeechReply(body, job)
-        for heard in self._consult(body.translate(job)):
-            reply.collect(0, heard)
+        task: SpeechTask = "translation" if translate else "transcription"
+        reply = SpeechReply(body, task)
+        for index, event in self._events(self._choices(body.translate(task))):
+            reply.collect(index, event)
         return reply.whole()
 
     def close(self) -> None:
-        self._served.engine.close()
+        self._loaded.engine.close()
         hardware.release_memory()
 
     def __enter__(self) -> Self:
@@ -143,34 +142,21 @@ class Model:
         list(pieces())
         return result
 
+    def _choices(self, request: TaskRequest) -> list[Choice]:
+        name, family, _ = self._loaded
+        if request.task not in family.tasks:
+            raise WrongModel(name, family.tasks, request.task)
+        return _wait_for(prepare(family, [request]))
+
     def _prepare(self, request: Request, extra: TransformersOptions) -> list[Choice]:
-        prepared = _wait_for(prepare(self._chat_model.family, [request]))
-        return [extra.apply(choice, self._chat_model) for choice in prepared]
+        return [extra.apply(choice, self._loaded) for choice in self._choices(request)]
 
-    @property
-    def _chat_model(self) -> ServedModel:
-        if not isinstance(self._served, ServedModel):
-            raise WrongModel(self._served.name, self._served.family.jobs, "chat")
-        return self._served
-
-    def _consult(self, request: SpecialistRequest) -> list[Any]:
-        model, jobs = self._served, description_of(self._served.family).jobs
-        if isinstance(model, ServedModel) or request.job not in jobs:
-            raise WrongModel(model.name, jobs, request.job)
-
-        async def collect() -> list[Any]:
-            inputs = await prepare_for_specialist(model.family, request)
-            async with aclosing(model.family.build_streaming_iter(model.engine, inputs)) as events:
-                return [event async for event in events]
-
-        return _wait_for(collect())
-
-    def _events(self, choices: Sequence[Choice]) -> Iterator[tuple[int, Event]]:
+    def _events(self, choices: Sequence[Choice]) -> Iterator[tuple[int, Any]]:
         """Leaving early, by Ctrl-C too, stops the work."""
-        arrived: queue.SimpleQueue[tuple[int, Event] | None] = queue.SimpleQueue()
+        arrived: queue.SimpleQueue[tuple[int, Any] | None] = queue.SimpleQueue()
 
         async def pump() -> None:
-            async with aclosing(self._chat_model.stream(choices, self._served.engine.choices_at_once * 2)) as events:
+            async with aclosing(stream(self._loaded, choices, self._loaded.engine.choices_at_once * 2)) as events:
                 async for item in events:
                     arrived.put(item)
 

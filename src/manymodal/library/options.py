@@ -7,14 +7,16 @@ import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from PIL import Image
 from pydantic import BaseModel
 
 from manymodal.core.errors import InvalidRequest
 from manymodal.dialects.generation import GenerationBody
-from manymodal.serving.pipeline import Choice, ServedModel
+from manymodal.families.chat import Family
+from manymodal.loading.source import LoadedModel
+from manymodal.serving.pipeline import Choice
 
 B = TypeVar("B", bound=GenerationBody)
 
@@ -58,7 +60,7 @@ class TransformersOptions:
     do_sample: bool | None = None
     num_beams: int = 1
 
-    def apply(self, choice: Choice, model: ServedModel) -> Choice:
+    def apply(self, choice: Choice, model: LoadedModel) -> Choice:
         prompt, sampling = choice
         if self.max_length is not None:
             if (room := self.max_length - len(prompt.token_ids)) < 1:
@@ -66,7 +68,8 @@ class TransformersOptions:
                 raise InvalidRequest(reason, "max_length")
             sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
         if self.do_sample and sampling.temperature == 0:
-            sampling = replace(sampling, temperature=model.family.generation_config.get("temperature") or 1.0)
+            stated = cast(Family, model.family).generation_config.get("temperature")
+            sampling = replace(sampling, temperature=stated or 1.0)
         if self.num_beams > 1:
             if model.engine.name != "reference":
                 raise InvalidRequest("num_beams needs a model that was loaded with engine='reference'.", "num_beams")

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 import transformers
-from tqdm import tqdm
 
-from manymodal.backends.choose import choose_kernels
-from manymodal.backends.ops import BLOCK_TOKENS, Kernels
+from manymodal.backends.cache import CacheLayout
+from manymodal.backends.choose import choose_backend
+from manymodal.backends.ops import Backend
 from manymodal.backends.plain import bnb
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.core.engine import Engine
@@ -18,81 +18,81 @@ from manymodal.engines.batched.engine import BatchedEngine
 from manymodal.engines.batched.scheduler import StepLimits
 from manymodal.engines.reference import ReferenceEngine
 from manymodal.families.chat import Family
+from manymodal.families.dimensions import estimated_cache_specs
 from manymodal.loading import hardware
-from manymodal.loading.engine_choice import FALLS_BACK, choose_engine
+from manymodal.loading.engine_choice import choose_engine
 from manymodal.loading.footprint import Footprint, gpu_workspace, measure, weight_bytes
+from manymodal.loading.loader import FALLS_BACK, Loader
 from manymodal.loading.placement import place_layers
-from manymodal.serving.pipeline import ServedModel
+from manymodal.weights.roles import NOT_IN_A_LAYER
 from manymodal.weights.store import Weights
 
 log = logging.getLogger(__name__)
 
 _VLLM_SPARE_BYTES = 64 << 20
-# transformers' names for heads, routers, encoders and their projectors.
-_NOT_QUANTIZED = r".*\b(lm_head|gate|shared_expert_gate|visual|vision_\w+|audio_tower|connector|\w*projector)\b"
 
 
-class EngineLoader:
+class ChatLoader(Loader[Family]):
     def __init__(self, family: Family, entry: ModelEntry, settings: Settings, device: torch.device) -> None:
-        self.family, self.entry, self.settings, self._device = family, entry, settings, device
-        stored = getattr(family.config, "dtype", None)
-        if family.checkpoint.has_safetensors and "quantization_config" not in family.checkpoint.config:
-            stored = Weights(family.checkpoint).stored_dtype()  # some configs do not say, and some are wrong
+        super().__init__(family, entry, settings, device)
+        weights, is_quantized = Weights.of(family.checkpoint), "quantization_config" in family.checkpoint.config
+        # Some configs do not state a dtype, and some are wrong.
+        stored = getattr(family.config, "dtype", None) if is_quantized else weights.stored_dtype()
         self.dtype = hardware.choose_dtype(entry.dtype, stored, device)
-        self._engine = choose_engine(family, entry, device, fits_one_gpu=device.type != "cuda" or self._fits_one_gpu())
+        self._sizes = weight_bytes(weights, self.dtype, None if is_quantized else entry.quantization)
+        self._choice = choose_engine(family, entry, device, fits_one_gpu=device.type != "cuda" or self._fits_one_gpu())
+        architecture = self._choice.architecture
+        specs = architecture.cache_specs() if architecture else estimated_cache_specs(family.text_config)
+        self._layout = CacheLayout(specs, self.dtype)
 
     def measure(self) -> Footprint:
-        return measure(self.family, self.entry, self.settings, self._device, self.dtype, self._engine.name)
+        context_length, engine = self.family.context_length, self._choice.name
+        return measure(self._sizes, self._layout, context_length, self.entry, self.settings, self.device, engine)
 
-    def load(self, footprint: Footprint) -> ServedModel:
-        name = self.entry.served_name
-        if lack := self._engine.batched_lacks:
-            log.warning(FALLS_BACK, name, lack)
-        build = {"batched": self._batched, "reference": self._reference, "vllm": self._vllm}[self._engine.name]
-        return ServedModel(name, self.family, build(footprint))
+    def load(self, footprint: Footprint) -> Engine:
+        if lack := self._choice.batched_lacks:
+            log.warning(FALLS_BACK, self.entry.served_name, lack)
+        return {"batched": self._batched, "reference": self._reference, "vllm": self._vllm}[self._choice.name](
+            footprint
+        )
 
     def _fits_one_gpu(self) -> bool:
-        room = hardware.default_budgets(self._device, self.settings.gpu_memory_utilization)[0]
-        rest, layers = weight_bytes(self.family, self.dtype, self.entry.quantization)
-        return rest + sum(layers) + gpu_workspace(room) < room
+        room = hardware.default_budgets(self.device, self.settings.gpu_memory_utilization)[0]
+        return self._sizes.total + gpu_workspace(room) < room
 
     def _gpu_room(self) -> dict[int, int]:
         """A little more than the budget allows, since what is free drifts and layers do not divide evenly."""
-        return hardware.gpu_room(self._device, (1 + max(self.settings.gpu_memory_utilization, 0.9)) / 2)
+        return hardware.gpu_room(self.device, (1 + max(self.settings.gpu_memory_utilization, 0.9)) / 2)
 
-    def _kernels(self, footprint: Footprint) -> Kernels:
-        device, layer_devices = self._device, []
+    def _backend(self, footprint: Footprint) -> Backend:
+        device, layer_devices = self.device, []
         if device.type == "cuda":
-            rest, layers = weight_bytes(self.family, self.dtype, self.entry.quantization)
+            rest, layers = self._sizes
             sizes = [size + footprint.cache // len(layers) for size in layers]
             first, places = place_layers(rest, sizes, self._gpu_room())
             device, layer_devices = torch.device("cuda", first), [torch.device("cuda", place) for place in places]
-        return choose_kernels(device, self.dtype, self.entry.kernels, self.entry.quantization, layer_devices)
+        return choose_backend(device, self.dtype, self.entry.kernels, self.entry.quantization, layer_devices)
 
     def _batched(self, footprint: Footprint) -> Engine:
-        family, entry, name = self.family, self.entry, self.entry.served_name
-        checkpoint, kernels = family.checkpoint, self._kernels(footprint)
-        size = sum((checkpoint.folder / file).stat().st_size for file in checkpoint.weight_files())
-        quiet = self.settings.log_format == "json"
-        with tqdm(desc=f"Loading {name}", total=size, unit="B", unit_scale=True, disable=quiet) as progress:
-            model = family.load_batched(Weights(checkpoint, progress.update), kernels)
-            progress.update(size - progress.n)
-
-        blocks = footprint.cache // model.decoder.bytes_per_block
-        self._fit_context_to(blocks * BLOCK_TOKENS)
+        family, entry, architecture = self.family, self.entry, self._choice.architecture
+        assert architecture
+        self._fit_context_to(footprint.cache)
+        backend = self._backend(footprint)
+        with self._weights((*family.unused_tensors, *architecture.unused_tensors)) as weights:
+            model = architecture.load(weights, backend, family.load_encoder(weights, backend))
         # On a CPU the products are at full speed by about a hundred rows, and more only make streams wait.
-        prefill = (256, 128) if self._device.type == "cpu" else (2048, 1024)
+        prefill = (256, 128) if self.device.type == "cpu" else (2048, 1024)
         return BatchedEngine(
             model,
-            cache_blocks=blocks,
-            limits=StepLimits(entry.max_num_seqs, *prefill, kernels.cheap_rows if entry.speculation else 0),
+            blocks=self._layout.divide(footprint.cache, family.context_length, entry.max_num_seqs),
+            limits=StepLimits(entry.max_num_seqs, *prefill, backend.cheap_rows if entry.speculation else 0),
             context_length=family.context_length,
             stall_timeout=entry.stall_timeout,
         )
 
-    def _fit_context_to(self, capacity: int) -> None:
+    def _fit_context_to(self, cache_bytes: int) -> None:
         family, name = self.family, self.entry.served_name
-        if capacity >= family.context_length:
+        if (capacity := self._layout.longest_context(cache_bytes, family.context_length)) == family.context_length:
             return
         if self.entry.max_model_len or not capacity:
             raise LoadError(
@@ -104,7 +104,7 @@ class EngineLoader:
 
     def _reference_options(self, footprint: Footprint) -> dict[str, Any]:
         options: dict[str, Any] = {}
-        if self._device.type == "cuda":
+        if self.device.type == "cuda":
             room = self._gpu_room()
             roomiest = max(room, key=room.__getitem__)
             if len(room) == 1 or footprint.weights + footprint.cache <= room[roomiest]:
@@ -121,23 +121,23 @@ class EngineLoader:
                 bnb_4bit_quant_type=bnb.FOUR_BIT_TYPE,
                 bnb_4bit_compute_dtype=self.dtype,
                 llm_int8_threshold=bnb.OUTLIER_THRESHOLD,
-                llm_int8_skip_modules=[_NOT_QUANTIZED],
+                llm_int8_skip_modules=[NOT_IN_A_LAYER],
             )
         return options
 
     def _reference(self, footprint: Footprint) -> Engine:
         family, options = self.family, self._reference_options(footprint)
         try:
-            model = family.load_reference(self._device, self.dtype, **options)
+            model = family.load_reference(self.device, self.dtype, **options)
         except (ValueError, ImportError) as error:
             if not options.pop("attn_implementation", None):
                 raise
             log.warning("%s runs without FlashAttention: %s", self.entry.served_name, error)
-            model = family.load_reference(self._device, self.dtype, **options)
+            model = family.load_reference(self.device, self.dtype, **options)
         return ReferenceEngine(
             model,
             family.reference_media_inputs,
-            choose_kernels(model.device, self.dtype, "auto" if self._device.type == "cuda" else "plain"),
+            choose_backend(model.device, self.dtype, "auto" if self.device.type == "cuda" else "plain"),
             context_length=family.context_length,
             stall_timeout=self.entry.stall_timeout,
         )
@@ -145,8 +145,8 @@ class EngineLoader:
     def _vllm(self, footprint: Footprint) -> Engine:
         from manymodal.engines.vllm.engine import VllmEngine
 
-        family, entry, device = self.family, self.entry, self._device
-        self._fit_context_to(footprint.cache // (family.cached_values_per_token() * self.dtype.itemsize))
+        family, entry, device = self.family, self.entry, self.device
+        self._fit_context_to(footprint.cache)
         arguments: dict[str, Any] = {
             "model": str(family.checkpoint.folder),
             "dtype": str(self.dtype).removeprefix("torch."),

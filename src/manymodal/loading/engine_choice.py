@@ -8,15 +8,16 @@ import torch
 from manymodal.config.settings import ModelEntry
 from manymodal.core.errors import LoadError
 from manymodal.families.chat import Family
-
-FALLS_BACK = "%s goes to the reference engine: the batched one does not support %s."
+from manymodal.layers.model import Architecture
 
 _ONLY_IN_VLLM = ("awq", "gptq", "fp8")
+_NO_INT8 = "--quantization int8 {}. Use bnb-8bit instead."
 
 
 class EngineChoice(NamedTuple):
     name: str
     batched_lacks: str | None = None  # why `auto` fell back to `reference`
+    architecture: Architecture | None = None  # for `batched`
 
 
 def choose_engine(
@@ -39,38 +40,40 @@ def choose_engine(
         raise LoadError(f"{vllm_only} needs --engine vllm. The others spread layers over GPUs by themselves.")
     if entry.quantization and "quantization_config" in family.checkpoint.config:
         raise LoadError("The checkpoint is quantized already. Leave --quantization out.")
-    if entry.quantization == "int8":
-        _check_int8(family, entry, device)
+    if entry.quantization == "int8" and device.type != "cpu":
+        raise LoadError(_NO_INT8.format(f"runs on a CPU, not on {device}"))
     if entry.engine == "reference":
+        if entry.quantization == "int8":
+            raise LoadError(_NO_INT8.format("needs the batched engine"))
         return EngineChoice("reference")
 
-    if (missing := _missing_from_batched(family)) is None:
-        return EngineChoice("batched")
+    if not isinstance(found := _architecture(family, entry), str):
+        return EngineChoice("batched", architecture=found)
+    if entry.quantization == "int8":
+        raise LoadError(_NO_INT8.format(f"needs the batched engine, which does not support {found}"))
     if family.auto_model_class is None:
-        raise LoadError(f"The batched engine does not support {missing}, and no other engine runs this family.")
+        raise LoadError(f"The batched engine does not support {found}, and no other engine runs this family.")
     if entry.engine == "batched":
-        raise LoadError(f"The batched engine does not support {missing}. Use --engine auto or reference.")
-    return EngineChoice("reference", missing)
+        raise LoadError(f"The batched engine does not support {found}. Use --engine auto or reference.")
+    return EngineChoice("reference", found)
 
 
-def _check_int8(family: Family, entry: ModelEntry, device: torch.device) -> None:
-    if device.type != "cpu":
-        obstacle = f"runs on a CPU, not on {device}"
-    elif entry.engine == "reference":
-        obstacle = "needs the batched engine"
-    elif missing := _missing_from_batched(family):
-        obstacle = f"needs the batched engine, which does not support {missing}"
-    else:
-        return
-    raise LoadError(f"--quantization int8 {obstacle}. Use bnb-8bit instead.")
-
-
-def _missing_from_batched(family: Family) -> str | None:
+def _architecture(family: Family, entry: ModelEntry) -> Architecture | str:
+    """Our own layers where they serve, and otherwise transformers'. Or what the batched engine lacks."""
     if "quantization_config" in family.checkpoint.config:
         return "quantized weights"
-    if not family.checkpoint.has_safetensors:
-        return "weights in another format than safetensors"
-    return family.missing_batched_feature()
+    lack = f"the {family.checkpoint.model_type} architecture as transformers has it"
+    if entry.model_impl == "auto" and (own := family.own_architecture()):
+        if not (missing := family.missing_encoder_feature() or own.missing_feature()):
+            return own
+        lack = missing
+    if not family.is_plain_causal_model:
+        return lack
+    # Late, since it brings in much of transformers.
+    from manymodal.layers.transformers_model.architecture import TransformersArchitecture
+
+    adopted = TransformersArchitecture(family.checkpoint, family.context_length)
+    return adopted.missing_feature() or adopted
 
 
 def _obstacle_to_vllm(family: Family, entry: ModelEntry, device: torch.device) -> str | None:

@@ -1,21 +1,24 @@
 """How much memory a model will take, worked out before any of it is loaded."""
 
+from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
+from manymodal.backends.cache import CacheLayout
 from manymodal.backends.cpu.packing import INT8_BYTES_PER_WEIGHT
-from manymodal.backends.ops import BLOCK_TOKENS, blocks_for
 from manymodal.backends.plain.bnb import BYTES_PER_WEIGHT
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.config.units import show_size
 from manymodal.core.errors import InsufficientMemory
-from manymodal.families.base import AnyFamily
-from manymodal.families.chat import Family
 from manymodal.loading import hardware
+from manymodal.weights.roles import layer_of, role_of
 from manymodal.weights.store import Weights
 
 _SHORTEST_CONTEXT = 1024
+_FEWEST_WINDOWS = 8  # or a cache of one context would let only one long sequence run at a time
+_BYTES_PER_WEIGHT = {**BYTES_PER_WEIGHT, "fp8": 1, "int8": INT8_BYTES_PER_WEIGHT}
 
 
 @dataclass(frozen=True)
@@ -31,32 +34,45 @@ class Footprint:
         return self.weights + self.cache + self.workspace
 
 
-def weight_bytes(family: AnyFamily, dtype: torch.dtype, quantization: str | None) -> tuple[int, list[int]]:
-    """Of all but the decoder's layers, and of each layer."""
-    checkpoint = family.checkpoint
-    if not checkpoint.has_safetensors:
-        stored = getattr(family.config, "dtype", None) or torch.float32
-        size = sum(path.stat().st_size for path in checkpoint.folder.glob("pytorch_model*.bin"))
-        return size * dtype.itemsize // stored.itemsize, []
-    rest, layers = Weights(checkpoint).sizes_as(dtype)
-    per_weight = {**BYTES_PER_WEIGHT, "fp8": 1, "int8": INT8_BYTES_PER_WEIGHT}.get(quantization or "", dtype.itemsize)
-    is_stored_so = "quantization_config" in checkpoint.config
-    return rest, layers if is_stored_so else [int(size * per_weight / dtype.itemsize) for size in layers]
+class WeightBytes(NamedTuple):
+    rest: int
+    layers: list[int]  # the decoder's
+
+    @property
+    def total(self) -> int:
+        return self.rest + sum(self.layers)
+
+
+def weight_bytes(weights: Weights, dtype: torch.dtype, quantization: str | None = None) -> WeightBytes:
+    """With floats in `dtype`, but for the matrices that `quantization` takes."""
+    quantized = _BYTES_PER_WEIGHT.get(quantization or "", dtype.itemsize)
+    sizes: Counter[int | None] = Counter()
+    for name, info in weights.stored.items():
+        is_quantized = len(info.shape) > 1 and role_of(name) == "layer"
+        each = info.itemsize if not info.float_type else quantized if is_quantized else dtype.itemsize
+        sizes[layer_of(name)] += int(info.size * each)
+    return WeightBytes(
+        sizes.pop(None, 0), [sizes[layer] for layer in sorted(layer for layer in sizes if layer is not None)]
+    )
 
 
 def measure(
-    family: Family, entry: ModelEntry, settings: Settings, device: torch.device, dtype: torch.dtype, engine: str
+    sizes: WeightBytes,
+    layout: CacheLayout,
+    context_length: int,
+    entry: ModelEntry,
+    settings: Settings,
+    device: torch.device,
+    engine: str,
 ) -> Footprint:
-    """Raises if the model would not fit even alone."""
+    """Of a chat model. Raises if it would not fit even alone."""
     rooms = hardware.default_budgets(device, settings.gpu_memory_utilization)
     if engine == "vllm":  # it takes the first GPUs
         rooms = rooms[: entry.tensor_parallel_size]
     budget = settings.memory_budget or sum(rooms)
-    rest, layers = weight_bytes(family, dtype, entry.quantization)
-    weights = rest + sum(layers)
-    block = family.cached_values_per_token() * dtype.itemsize * BLOCK_TOKENS
-    one_context = blocks_for(family.context_length) * block
-    least = one_context if entry.max_model_len else min(one_context, blocks_for(_SHORTEST_CONTEXT) * block)
+    weights, layers = sizes.total, sizes.layers
+    one_context = layout.bytes_for(context_length)
+    least = one_context if entry.max_model_len else min(one_context, layout.bytes_for(_SHORTEST_CONTEXT))
     reach, workspace = budget, 0
     if device.type == "cuda":  # a larger cache is no reason to use more GPUs
         count = len(rooms) if engine == "vllm" else _devices_for(weights + least, rooms)
@@ -70,7 +86,7 @@ def measure(
     elif entry.kv_cache_memory_bytes:
         least = cache = entry.kv_cache_memory_bytes
     else:
-        wanted = max(cache_share(budget, settings, device), one_context)
+        wanted = max(cache_share(budget, settings, device), layout.bytes_for(context_length, _FEWEST_WINDOWS))
         cache = max(min(wanted, entry.max_num_seqs * one_context, reach - weights - workspace), least)
     if weights + least > budget:
         source = "--gpu-memory-utilization" if device.type == "cuda" else "the memory that was free at start-up"

@@ -46,6 +46,11 @@ class Origin:
         if self.folder and self.revision:
             raise LoadError("It is a folder, so it has no revisions. Leave --revision out.")
         checkpoint = Checkpoint(self.folder or self._download(_CONFIG_FILES if config_only else _DESCRIPTION_FILES))
+        if (checkpoint.folder / "adapter_config.json").is_file():
+            raise LoadError(
+                "It holds a LoRA adapter (adapter_config.json), and adapters are not applied. Merge it into its base "
+                "with PEFT's merge_and_unload, or to serve the base alone, move the adapter's files away."
+            )
         if not config_only:
             self._fetch_from_modules(checkpoint, "config.json")
         return checkpoint
@@ -55,7 +60,7 @@ class Origin:
             self._fetch_from_modules(checkpoint, single, unless=_WEIGHT_FILES, kinds=("Dense", "LayerNorm"))
         if not self.folder:
             self._download_weights(checkpoint)
-        if not checkpoint.has_safetensors and not any(checkpoint.folder.glob("pytorch_model*.bin")):
+        if not any((checkpoint.folder / name).is_file() for name in checkpoint.stored_weight_files()):
             raise LoadError(f"{checkpoint.folder} has no weights: {checkpoint.weight_files()[0]} is missing.")
 
     def _download_weights(self, checkpoint: Checkpoint) -> None:

@@ -1,28 +1,43 @@
 """The steps from a model's entry to its running engine. Each blocks, and fails with one clear message."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.config.units import show_size
+from manymodal.core.engine import Engine
 from manymodal.core.errors import InsufficientMemory, LoadError
-from manymodal.families.base import AnyFamily
-from manymodal.families.chat import Description, Family, FamilyOptions
-from manymodal.families.registry import family_for, specialist_for
+from manymodal.core.tasks import Task
+from manymodal.families.base import AnyFamily, Description, FamilyOptions
+from manymodal.families.chat import Family
+from manymodal.families.registry import family_for
 from manymodal.loading import hardware
-from manymodal.loading.chat import EngineLoader
+from manymodal.loading.chat import ChatLoader
+from manymodal.loading.embedding import EmbeddingLoader
 from manymodal.loading.engine_choice import choose_engine
 from manymodal.loading.hub import Origin
 from manymodal.loading.loader import Loader, Plan
-from manymodal.loading.speech import specialist_loader
+from manymodal.loading.speech import SpeechLoader
 from manymodal.media.fetch import FetchPolicy
-from manymodal.serving.pipeline import AnyModel
 
+# By a family's main task.
+_LOADERS: Mapping[Task, type[Loader[Any]]] = {
+    "chat": ChatLoader,
+    "transcription": SpeechLoader,
+    "embedding": EmbeddingLoader,
+}
 # A load chooses its GPUs by what is free, so it must not start while another has yet to take its share.
 _PLACING_ON_GPUS = threading.Lock()
+
+
+class LoadedModel(NamedTuple):
+    name: str
+    family: AnyFamily
+    engine: Engine
 
 
 class ModelSource:
@@ -35,7 +50,7 @@ class ModelSource:
         """From the config alone."""
         with self._explained():
             checkpoint = self._origin.locate(config_only=True)
-            return (specialist_for(checkpoint) or family_for(checkpoint)).describe(checkpoint, self.entry.max_model_len)
+            return family_for(checkpoint).describe(checkpoint, self.entry.max_model_len)
 
     def version(self) -> object:
         """Changes when the files in the model's folder do."""
@@ -48,14 +63,12 @@ class ModelSource:
         entry, settings = self.entry, self._settings
         with self._explained():
             checkpoint = self._origin.locate()
-            if specialist := specialist_for(checkpoint):
-                return specialist(checkpoint, FamilyOptions(entry.max_model_len))
             policy = FetchPolicy(settings.allow_private_media, settings.allowed_local_media_path)
-            sampling = entry.sampling.model_dump(exclude_none=True)
-            family = family_for(checkpoint)(
-                checkpoint, FamilyOptions(entry.max_model_len, policy, entry.options, sampling)
+            options = FamilyOptions(
+                entry.max_model_len, policy, entry.options, entry.sampling.model_dump(exclude_none=True)
             )
-            family.constraints.prepare()  # now, rather than beside the model's own streams
+            family = family_for(checkpoint)(checkpoint, options)
+            family.warm_up()
             return family
 
     def plan(self, family: AnyFamily) -> Plan:
@@ -66,14 +79,10 @@ class ModelSource:
             if isinstance(family, Family) and entry.engine == "vllm":
                 choose_engine(family, entry, device)  # refused, if it will be, before the download
             self._origin.fetch_weights(family.checkpoint)
-            loader: Loader = (
-                EngineLoader(family, entry, settings, device)
-                if isinstance(family, Family)
-                else specialist_loader(family, entry, settings, device)
-            )
+            loader = _LOADERS[family.tasks[0]](family, entry, settings, device)
             return Plan(loader, loader.measure())
 
-    def load(self, plan: Plan) -> AnyModel:
+    def load(self, plan: Plan) -> LoadedModel:
         name, footprint, device = self.entry.served_name, plan.footprint, torch.device(plan.footprint.device)
         with self._explained():
             if footprint.weights > (free := hardware.free_memory(device)):
@@ -82,9 +91,9 @@ class ModelSource:
                     f"{device} just now. Free some memory, or lower --memory-budget so that other models make way."
                 )
             with _PLACING_ON_GPUS if device.type == "cuda" else nullcontext():
-                model = plan.loader.load(footprint)
+                engine = plan.loader.load(footprint)
             hardware.release_memory()  # the copies that reading and packing made
-            return model
+            return LoadedModel(name, plan.loader.family, engine)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -98,6 +107,6 @@ class ModelSource:
             raise kind(f"Cannot load {self.entry.model}. {' '.join(reason.split())}") from error
 
 
-def load_model(entry: ModelEntry, settings: Settings) -> AnyModel:
+def load_model(entry: ModelEntry, settings: Settings) -> LoadedModel:
     source = ModelSource(entry, settings)
     return source.load(source.plan(source.load_family()))

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.engines.vllm.engine import CONSTRAINT_KEY
-from manymodal.families.chat import FamilyOptions
+from manymodal.families.base import FamilyOptions
+from manymodal.families.chat import Family
 from manymodal.families.registry import family_for
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ class Constraints(AdapterLogitsProcessor):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
         super().__init__(vllm_config, device, is_pin_memory)
         checkpoint = Checkpoint(Path(vllm_config.model_config.model))
-        self._compiler = family_for(checkpoint)(checkpoint, FamilyOptions()).constraints
+        self._compiler = cast(Family, family_for(checkpoint)(checkpoint, FamilyOptions())).constraints
         self._compiler.prepare()
 
     def is_argmax_invariant(self) -> bool:

@@ -41,9 +41,7 @@ async def text_events(
         tokenizer, silent_ids=silent_ids, opens_text=prompt.opens_reply and not structure.formatted
     )
     stops = StopMatcher(sampling.stop)
-    splitter = ReasoningSplitter(
-        structure
-    )  # only counts: what the stop matcher holds back would make a later count lag
+    splitter = ReasoningSplitter(structure)  # only counts: a later count would lag by what stops hold back
     generated = offset = 0
     async with aclosing(streamer.read(outputs)) as pieces:
         async for output, piece in pieces:

@@ -18,21 +18,25 @@ class Piece(NamedTuple):
 
 
 class Filling(NamedTuple):
-    """What goes in one slot."""
+    """What goes in one placeholder."""
 
     key: bytes
     pieces: Sequence[Piece]
     picture_size: tuple[int, int] | None = None  # if a reply's boxes can refer to it; the last one counts
 
 
-def fill_slots(
-    chat: Chat, token_ids: Sequence[int], slot_ids: Container[int], fillings: Iterable[Filling], context_length: int
+def fill_placeholders(
+    chat: Chat,
+    token_ids: Sequence[int],
+    placeholder_ids: Container[int],
+    fillings: Iterable[Filling],
+    context_length: int,
 ) -> Prompt:
     """Pass a lazy iterable: once the context is exceeded, no more media are fetched or decoded."""
     ids: list[int] = []
     spans, picture_size, remaining = [], None, iter(fillings)
     for token in token_ids:
-        if token not in slot_ids:
+        if token not in placeholder_ids:
             ids.append(token)
             continue
         if (filling := next(remaining, None)) is None:

@@ -14,8 +14,7 @@ from starlette.types import ASGIApp
 
 from manymodal.dialects.responses.store import ResponseStore
 from manymodal.dialects.tools import IGNORED_TOOLS_HEADER
-from manymodal.server.api import models, operator, text, tokenizer
-from manymodal.server.api import speech as specialists
+from manymodal.server.api import embeddings, models, operator, speech, text, tokenizer
 from manymodal.server.auth import RequireKeys
 from manymodal.server.bodies import LimitBodies
 from manymodal.server.errors import install_error_handlers
@@ -57,16 +56,16 @@ class _Server(uvicorn.Server):
 def create_app(catalog: Catalog) -> ASGIApp:
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        housekeeping = asyncio.create_task(catalog.maintain())
+        maintenance = asyncio.create_task(catalog.maintain())
         yield
-        housekeeping.cancel()
+        maintenance.cancel()
 
     settings = catalog.settings
     api = FastAPI(title="manymodal", version=version("manymodal"), docs_url=None, redoc_url=None, lifespan=lifespan)
     api.state.catalog = catalog
     api.state.metrics = Metrics(catalog)
     api.state.responses = ResponseStore(settings.response_store_bytes)
-    for routes in (text, specialists, models, tokenizer, operator, playground):
+    for routes in (text, speech, embeddings, models, tokenizer, operator, playground):
         api.include_router(routes.router)
     install_error_handlers(api)
 

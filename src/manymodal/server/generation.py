@@ -12,13 +12,13 @@ from starlette.types import Receive, Scope, Send
 
 from manymodal.core.errors import DeadlineExceeded
 from manymodal.core.request import Request
+from manymodal.core.tasks import TaskRequest
 from manymodal.dialects.reply import ReplyTo
 from manymodal.server.errors import error_response, noted_error
 from manymodal.server.outbox import Outbox, encode, written
 from manymodal.server.records import record_of
 from manymodal.serving.catalog import Catalog
 from manymodal.serving.hosted import HostedModel
-from manymodal.serving.pipeline import AnyRequest
 from manymodal.serving.progress import Accepted, Produced, Started
 
 DROPPED_TURNS_HEADER = "x-manymodal-dropped-turns"
@@ -41,7 +41,7 @@ class GenerationResponse(Response):
         self,
         catalog: Catalog,
         hosted: HostedModel,
-        requests: Sequence[AnyRequest],
+        requests: Sequence[TaskRequest],
         reply: ReplyTo[Any],
         *,
         stream: bool,
@@ -109,7 +109,7 @@ class GenerationResponse(Response):
                     case Started():
                         self._open_stream()
                     case Produced(index, event):
-                        record.note(index, event)
+                        record.note(index, event.usage)
                         if not self._outbox:
                             self._reply.collect(index, event)
                         elif frames := self._reply.frames(index, event):

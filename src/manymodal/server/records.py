@@ -12,8 +12,7 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from manymodal.core.events import Event, Usage
-from manymodal.families.base import SpecialistEvent
+from manymodal.core.events import Usage
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +35,8 @@ class Record:
     last_token: float = 0.0
     choices: dict[int, Usage] = field(default_factory=dict)
 
-    def note(self, choice: int, event: Event | SpecialistEvent) -> None:
-        self.choices[choice] = event.usage
+    def note(self, choice: int, usage: Usage) -> None:
+        self.choices[choice] = usage
         self.last_token = time.monotonic()
         self.first_token = self.first_token or self.last_token
 

@@ -3,17 +3,14 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, suppress
-from typing import Any, cast
 
 from manymodal.config.settings import Settings
-from manymodal.core.errors import EngineUnavailable, InvalidRequest, LoadError, ModelNotFound
-from manymodal.core.request import Request
-from manymodal.core.tasks import Job, WrongModel
-from manymodal.families.base import AnyFamily, Specialist, SpecialistRequest
-from manymodal.families.chat import Family
+from manymodal.core.errors import InvalidRequest, LoadError, ModelNotFound
+from manymodal.core.tasks import Task, TaskRequest, WrongModel
+from manymodal.families.base import AnyFamily
 from manymodal.loading.source import ModelSource
 from manymodal.serving.hosted import HostedModel
-from manymodal.serving.pipeline import AnyRequest, ServedModel, description_of, job_of, prepare, prepare_for_specialist
+from manymodal.serving.pipeline import prepare, stream
 from manymodal.serving.progress import Accepted, Produced, Progress, Started
 from manymodal.serving.residency import Residency
 
@@ -48,54 +45,31 @@ class Catalog:
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*(hosted.describe() for hosted in models)), _DESCRIBE_SECONDS)
 
-    async def family_that_does(self, hosted: HostedModel, job: Job) -> AnyFamily:
+    async def family_that_does(self, hosted: HostedModel, task: Task) -> AnyFamily:
         family = await hosted.family()
-        if job not in (jobs := description_of(family).jobs):
-            raise await self._wrong_model(hosted, jobs, job)
+        if task not in family.tasks:
+            raise await self._wrong_model(hosted, family.tasks, task)
         return family
 
-    async def _wrong_model(self, hosted: HostedModel, jobs: Sequence[Job], wanted: Job) -> WrongModel:
+    async def _wrong_model(self, hosted: HostedModel, tasks: Sequence[Task], wanted: Task) -> WrongModel:
         await self.describe(self._models)
-        able = [other.name for other in self if (known := other.known_description()) and wanted in known.jobs]
-        return WrongModel(hosted.name, jobs, wanted, able)
+        able = [other.name for other in self if (known := other.known_description()) and wanted in known.tasks]
+        return WrongModel(hosted.name, tasks, wanted, able)
 
-    async def run(self, hosted: HostedModel, requests: Sequence[AnyRequest]) -> AsyncGenerator[Progress, None]:
-        """Closing the generator cancels the work. Only a chat model is given more than one request."""
-        family = await self.family_that_does(hosted, job_of(requests[0]))
-        if isinstance(family, Family):
-            steps = self._generate(hosted, family, cast(Sequence[Request], requests))
-        else:
-            steps = self._consult(hosted, family, cast(SpecialistRequest, requests[0]))
-        async with aclosing(steps):
-            async for step in steps:
-                yield step
-
-    async def _consult(
-        self, hosted: HostedModel, family: Specialist[Any, Any], request: SpecialistRequest
-    ) -> AsyncGenerator[Progress, None]:
-        inputs = await prepare_for_specialist(family, request)
-        yield Accepted(0)
-        async with self._residency.lease(hosted, self.settings.load_timeout) as model:
-            if model.family is not family:
-                raise EngineUnavailable(f"The files of {hosted.name} changed while this request was being read.")
-            yield Started()
-            async with aclosing(family.build_streaming_iter(model.engine, inputs)) as events:
-                async for event in events:
-                    yield Produced(0, event)
-
-    async def _generate(
-        self, hosted: HostedModel, family: Family, requests: Sequence[Request]
-    ) -> AsyncGenerator[Progress, None]:
+    async def run(self, hosted: HostedModel, requests: Sequence[TaskRequest]) -> AsyncGenerator[Progress, None]:
+        """Closing the generator cancels the work. The requests all have one task."""
+        family = await self.family_that_does(hosted, task := requests[0].task)
         context_length, choices = family.context_length, await prepare(family, requests)
         yield Accepted(choices[0][0].dropped_turns)
         async with self._residency.lease(hosted, self.settings.load_timeout) as model:
-            if not isinstance(model, ServedModel):
-                raise await self._wrong_model(hosted, model.family.jobs, "chat")
-            if model.family is not family or family.context_length != context_length:  # its cache is small
+            # Its files have changed meanwhile, or its cache has turned out small.
+            if model.family is not family or family.context_length != context_length:
+                if task not in model.family.tasks:
+                    raise await self._wrong_model(hosted, model.family.tasks, task)
                 choices = await prepare(model.family, requests)
                 yield Accepted(choices[0][0].dropped_turns)
             yield Started()
-            async with aclosing(model.stream(choices)) as events:
+            async with aclosing(stream(model, choices)) as events:
                 async for index, event in events:
                     yield Produced(index, event)
 

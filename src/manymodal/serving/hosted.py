@@ -9,13 +9,11 @@ from contextlib import contextmanager
 from typing import Literal
 
 from manymodal.core.errors import EngineUnavailable, LoadError, QueueFull
-from manymodal.families.base import AnyFamily
-from manymodal.families.chat import Description
+from manymodal.families.base import AnyFamily, Description
 from manymodal.loading.footprint import Footprint
 from manymodal.loading.loader import Plan
-from manymodal.loading.source import ModelSource
+from manymodal.loading.source import LoadedModel, ModelSource
 from manymodal.serving.background import Work
-from manymodal.serving.pipeline import AnyModel, description_of
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +32,9 @@ class HostedModel:
 
         # Residency's part.
         self.state: State = "unloaded"
-        self.model: AnyModel | None = None
+        self.model: LoadedModel | None = None
         self.plan: Plan | None = None
-        self.waiters: dict[asyncio.Future[AnyModel], float] = {}  # with the time that each began to wait
+        self.waiters: dict[asyncio.Future[LoadedModel], float] = {}  # with the time that each began to wait
         self.users = 0
         self.last_started = self.last_finished = 0.0
         self.leave_for: str | None = None  # why it is to be unloaded once its users have finished
@@ -80,7 +78,7 @@ class HostedModel:
 
     def known_description(self) -> Description | None:
         if family := self.known_family():
-            return description_of(family)
+            return family.description
         return self._description.value if self._description else None
 
     async def describe(self) -> None:

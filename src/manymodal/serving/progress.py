@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from manymodal.core.embedding import Embedded
 from manymodal.core.events import Event
-from manymodal.families.base import SpecialistEvent
+from manymodal.core.speech import Transcribed
 
 
 class Accepted(NamedTuple):
@@ -18,7 +19,7 @@ class Started(NamedTuple):
 
 class Produced(NamedTuple):
     choice: int
-    event: Event | SpecialistEvent
+    event: Event | Transcribed | Embedded
 
 
 Progress = Accepted | Started | Produced

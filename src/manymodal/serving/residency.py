@@ -15,9 +15,9 @@ from typing import Any
 from manymodal.config.units import show_size
 from manymodal.core.errors import EngineUnavailable, InsufficientMemory, LoadError
 from manymodal.loading import hardware
+from manymodal.loading.source import LoadedModel
 from manymodal.serving.background import Work
 from manymodal.serving.hosted import HostedModel
-from manymodal.serving.pipeline import AnyModel, ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +42,9 @@ class Residency:
         self._closed = False
 
     @asynccontextmanager
-    async def lease(self, hosted: HostedModel, patience: float | None) -> AsyncIterator[AnyModel]:
+    async def lease(self, hosted: HostedModel, patience: float | None) -> AsyncIterator[LoadedModel]:
         """The model, loaded if need be, and kept until the block ends."""
-        granted: asyncio.Future[AnyModel] = asyncio.get_running_loop().create_future()
+        granted: asyncio.Future[LoadedModel] = asyncio.get_running_loop().create_future()
         try:
             await self._wait_for(hosted, granted, patience)
             yield granted.result()
@@ -93,7 +93,9 @@ class Residency:
             if hosted.model:
                 hosted.model.engine.close()
 
-    async def _wait_for(self, hosted: HostedModel, granted: asyncio.Future[AnyModel], patience: float | None) -> None:
+    async def _wait_for(
+        self, hosted: HostedModel, granted: asyncio.Future[LoadedModel], patience: float | None
+    ) -> None:
         try:
             async with asyncio.timeout(patience):
                 if hosted.state == "unloaded" and not hosted.waiters:
@@ -160,9 +162,10 @@ class Residency:
 
     def _no_room_beside_pinned(self, hosted: HostedModel) -> LoadError:
         pinned = [other for other in self._models if other.entry.pinned and other.state != "unloaded"]
+        need = hosted.footprint
         held = ", ".join(f"{other.name} ({show_size(other.footprint.total)})" for other in pinned)
         return InsufficientMemory(
-            f"{hosted.name} needs {show_size(hosted.footprint.total)} of a budget of {show_size(hosted.footprint.budget)}, "
+            f"{hosted.name} needs {show_size(need.total)} of a budget of {show_size(need.budget)}, "
             f"and does not fit beside the pinned {held}. Raise --memory-budget, or pin less."
         )
 
@@ -214,8 +217,7 @@ class Residency:
 
         def release() -> None:
             model.engine.close("The model was unloaded before this request had finished (--drain-timeout).")
-            if isinstance(model, ServedModel):
-                model.family.media.forget()
+            model.family.drop_caches()
             hardware.release_memory()
 
         async def unload() -> None:

@@ -1,44 +1,36 @@
-"""Reads tensors from safetensors shards, one at a time, checking each shape."""
+"""A checkpoint's tensors by name. Each is checked against the shape that the config calls for."""
 
 import copy
-import math
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from manymodal.backends.ops import Norm
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
+from manymodal.weights.formats.file import TensorInfo, WeightFile
+from manymodal.weights.formats.pytorch import PytorchFile
+from manymodal.weights.formats.safetensors import SafetensorsFile
+from manymodal.weights.weight import Weight
 
-_IN_A_STACK = re.compile(r"(.*?)\.(\d+)\.")
-_ENCODERS = re.compile("vis|audio|projector")
 
-
-def _size_as(tensor: Any, dtype: torch.dtype) -> int:
-    kind = tensor.get_dtype().partition("_")[0]  # such as BF16, I32 or F8
-    bits = int("".join(filter(str.isdigit, kind)) or 8)
-    return math.prod(tensor.get_shape()) * (dtype.itemsize if "F" in kind and bits >= 16 else max(bits // 8, 1))
+def _open(path: Path) -> WeightFile:
+    return PytorchFile(path) if path.suffix == ".bin" else SafetensorsFile(path)
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint, on_read: Callable[[int], object] = lambda size: None) -> None:
-        self._folder = checkpoint.folder
+    def __init__(self, folder: Path, files: Iterable[WeightFile]) -> None:
+        self.folder = folder
+        self.on_read: Callable[[int], object] = lambda size: None  # is given the bytes of each tensor, once
+        self._file_of = {name: file for file in files for name in file.tensors}
+        self.stored: Mapping[str, TensorInfo] = {name: file.tensors[name] for name, file in self._file_of.items()}
+        self.claimed: set[str] = set()  # the names that have been asked for
         self._prefix = ""
-        self._on_read = on_read
-        self._shard_of: dict[str, Path] = {}
-        for name in checkpoint.weight_files():
-            path = checkpoint.folder / name
-            try:
-                with safe_open(path, "pt") as shard:
-                    self._shard_of.update(dict.fromkeys(shard.keys(), path))
-            except (SafetensorError, OSError) as error:
-                raise LoadError(f"{path} is missing, cut short or damaged ({error}). Download it again.") from error
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Weights":
+        return cls(checkpoint.folder, (_open(checkpoint.folder / name) for name in checkpoint.stored_weight_files()))
 
     def under(self, prefix: str) -> "Weights":
         scoped = copy.copy(self)
@@ -46,55 +38,46 @@ class Weights:
         return scoped
 
     def __contains__(self, name: str) -> bool:
-        return self._prefix + name in self._shard_of
+        return self._prefix + name in self.stored
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def stored_dtype(self) -> torch.dtype | None:
+        """That of the first matrix."""
+        for info in self.stored.values():
+            if len(info.shape) == 2 and info.float_type:
+                return info.float_type
+        return None
+
+    def reader(self, name: str, *shape: int, floats: bool = True) -> Callable[[], Tensor]:
+        """Checks now, and reads later. What it reads may be a view of a file that can change under us."""
         name = self._prefix + name
-        if name not in self._shard_of:
-            raise LoadError(f"The weights in {self._folder} lack the tensor {name}.")
-        # Opening the shard anew each time lets go of its pages, so weights are never resident twice.
-        with safe_open(self._shard_of[name], "pt") as shard:
-            tensor = shard.get_tensor(name)
-        if tensor.shape != shape:
+        if (info := self.stored.get(name)) is None:
+            raise LoadError(f"The weights in {self.folder} lack the tensor {name}.")
+        if info.shape != shape:
             raise LoadError(
-                f"The tensor {name} in {self._folder} has shape {list(tensor.shape)}, "
+                f"The tensor {name} in {self.folder} has shape {list(info.shape)}, "
                 f"but config.json calls for {list(shape)}."
             )
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise LoadError(f"The tensor {name} in {self._folder} is quantized ({tensor.dtype}).")
-        self._on_read(tensor.nbytes)
-        return tensor
+        file = self._file_of[name]
+        if floats and not info.float_type:
+            raise LoadError(f"The tensor {name} in {self.folder} is quantized ({file.read(name).dtype}).")
+        if name not in self.claimed:
+            self.claimed.add(name)
+            self.on_read(info.size * info.itemsize)
+        return lambda: file.read(name)
 
-    def stored_dtype(self) -> torch.dtype:
-        """That of the first matrix."""
-        for name, path in self._shard_of.items():
-            with safe_open(path, "pt") as shard:
-                if len((part := shard.get_slice(name)).get_shape()) == 2:
-                    return part[:1].dtype
-        raise LoadError(f"The weights in {self._folder} hold no matrices.")
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """A copy."""
+        return self.reader(name, *shape)().clone()
 
-    def sizes_as(self, dtype: torch.dtype) -> tuple[int, list[int]]:
-        """The bytes of all but the decoder's layers, and of each layer, with floating-point tensors in `dtype`."""
-        total, stacks = 0, defaultdict[str, Counter[int]](Counter)
-        for path in set(self._shard_of.values()):
-            with safe_open(path, "pt") as shard:
-                for name in shard.keys():  # noqa: SIM118
-                    total += (size := _size_as(shard.get_slice(name), dtype))
-                    if (layer := _IN_A_STACK.match(name)) and not _ENCODERS.search(layer[1]):
-                        stacks[layer[1]][int(layer[2])] += size
-        layers = max(stacks.values(), key=Counter.total, default=Counter())
-        return total - layers.total(), [size for _, size in sorted(layers.items())]
+    def matrix(self, name: str, outputs: int, *inputs: int) -> Weight:
+        """The `weight` of the module `name`. A convolution's filters are flattened."""
+        read = self.reader(f"{name}.weight", outputs, *inputs)
+        width = torch.Size(inputs).numel()
+        return Weight.lazy(outputs, width, lambda: read().flatten(1), f"{self._prefix}{name}.weight")
 
-    def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool) -> tuple[Tensor, Tensor | None]:
-        """The weight and bias of layers that read the same input, stacked as one."""
-        parts = [self.tensor(f"{name}.weight", width, inputs) for name, width in outputs.items()]
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+    def linear(self, outputs: Mapping[str, int], inputs: int, *, bias: bool) -> tuple[Weight, Tensor | None]:
+        """The weight and bias of layers that read the same input, fused into one."""
+        weight = Weight.fuse([self.matrix(name, width, inputs) for name, width in outputs.items()])
         if not bias:
             return weight, None
         return weight, torch.cat([self.tensor(f"{name}.bias", width) for name, width in outputs.items()])
-
-    def rms_norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm(self.tensor(f"{name}.weight", width).clone(), eps)
-
-    def layer_norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm(self.tensor(f"{name}.weight", width).clone(), eps, self.tensor(f"{name}.bias", width).clone())

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manymodal.backends.ops import Activation
+from manymodal.backends.ops import GATED, Activation
+from manymodal.weights.weight import Quantized, Values
 
 Format = Literal["floats", "int16", "int8"]
 Take = Callable[[int], Tensor]  # gives so many bytes
@@ -39,8 +40,12 @@ def _into_panels(rows: Tensor, gated: bool) -> Tensor:
     return pad(rows, 0, PANEL).unflatten(0, (-1, 2, SIDE))
 
 
-def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 values, and a scale for each run of 128 in a row."""
+def is_native_int8(values: Values) -> bool:
+    """Whether the kernels can multiply these codes as they are."""
+    return isinstance(values, Quantized) and values.format() == (torch.int8, _SCALED_STEPS, True, None)
+
+
+def quantize(weight: Tensor) -> Quantized:
     rows, inputs = weight.shape
     values = torch.empty(rows, inputs, dtype=torch.int8)
     scales = torch.empty(rows, math.ceil(inputs / _SCALED_STEPS))
@@ -50,7 +55,7 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
         runs = pad(weight[part], 1, _SCALED_STEPS).float().unflatten(1, (-1, _SCALED_STEPS))
         scales[part] = (runs.abs().amax(2) / 127).clamp(min=torch.finfo().tiny)
         values[part] = (runs / scales[part, :, None]).round_().flatten(1)[:, :inputs]
-    return values, scales
+    return Quantized(values, scales, _SCALED_STEPS)
 
 
 @dataclass(frozen=True)
@@ -69,12 +74,14 @@ class PackedWeights:
 
 
 def _panels(outputs: int, activation: Activation) -> int:
-    return math.ceil(outputs / (SIDE if activation == "swiglu" else PANEL))
+    return math.ceil(outputs / (SIDE if activation in GATED else PANEL))
 
 
-def pack(weight: Tensor, bias: Tensor | None, activation: Activation, format: Format, take: Take) -> PackedWeights:
+def pack(values: Values, bias: Tensor | None, activation: Activation, format: Format, take: Take) -> PackedWeights:
     """For int16 this only makes room, which the native code fills."""
-    gated = activation == "swiglu"
+    gated = activation in GATED
+    assert is_native_int8(values) == (format == "int8")
+    weight, scales = (values.codes, values.scales.float()) if isinstance(values, Quantized) else (values, None)
     assert weight.ndim == 2 or (bias is None and activation == "none" and format == "floats")
     groups, rows, inputs = weight.shape if weight.ndim == 3 else (1, *weight.shape)
     outputs = rows // 2 if gated else rows
@@ -83,17 +90,15 @@ def pack(weight: Tensor, bias: Tensor | None, activation: Activation, format: Fo
         size = columns * steps * torch.int16.itemsize + (columns + steps) * torch.float32.itemsize
         memory = take(size)
     else:
-        memory = _lay_out(
-            pad(weight, 1, PANEL).flatten(0, 1) if weight.ndim == 3 else weight, groups, gated, format, take
-        )
+        weight = pad(weight, 1, PANEL).flatten(0, 1) if weight.ndim == 3 else weight
+        memory = _lay_out(weight, torch.empty(len(weight), 0) if scales is None else scales, groups, gated, take)
     bias = None if bias is None else _into_panels(bias.float(), gated).contiguous()
     return PackedWeights(memory, bias, inputs, outputs, groups, format, activation)
 
 
-def _lay_out(weight: Tensor, groups: int, gated: bool, format: Format, take: Take) -> Tensor:
-    weight, scales = quantize(weight) if format == "int8" else (weight, torch.empty(len(weight), 0))
+def _lay_out(weight: Tensor, scales: Tensor, groups: int, gated: bool, take: Take) -> Tensor:
     # A word is a float32, or a pair of narrower steps that have to stay together.
-    words = pad(weight, 1, _STREAMS * SIDE).contiguous().view(torch.int16 if format == "int8" else torch.int32)
+    words = pad(weight, 1, _STREAMS * SIDE).contiguous().view(torch.int16 if weight.itemsize == 1 else torch.int32)
     chunks = words.unflatten(1, (-1, _STREAMS, SIDE * weight.itemsize // words.itemsize))
     squares = _into_panels(chunks, gated).unflatten(0, (groups, -1)).permute(0, 2, 5, 1, 4, 6, 3)
     scales = _into_panels(scales, gated).permute(0, 3, 1, 2)

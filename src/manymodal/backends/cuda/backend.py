@@ -1,4 +1,4 @@
-"""The plain kernels, with the two steps that loop over sequences replaced by ones that take a whole batch at once."""
+"""The plain backend, with the two steps that loop over sequences replaced by ones that take a whole batch at once."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from manymodal.backends.ops import Attention, Draw, KVCache, Program
-from manymodal.backends.plain.backend import Batch, PlainKernels, PlainProgram
+from manymodal.backends.cache import KVCache
+from manymodal.backends.ops import Attention, Draw
+from manymodal.backends.plain.attention import PreparedStep
+from manymodal.backends.plain.backend import PlainBackend
 from manymodal.backends.plain.sampling import sample_batch
 
 _ALIGNMENT = 8  # of a head's channels, for both fused kernels
@@ -54,10 +56,10 @@ class _Group(NamedTuple):
     packing: Packing
 
 
-def _groups(batch: Batch, device: torch.device) -> list[_Group]:
+def _groups(step: PreparedStep, device: torch.device) -> list[_Group]:
     """Usually one. A prefix is gathered once for each sequence that shares it, so the keys can outgrow the cache."""
     runs: list[list[tuple[int, int]]] = [[]]
-    for past, rows, _ in batch.segments:
+    for past, rows in step.extents:
         if runs[-1] and past + rows + sum(keys for _, keys in runs[-1]) > _KEYS_AT_ONCE:
             runs.append([])
         runs[-1].append((rows, past + rows))
@@ -76,24 +78,21 @@ def _aligned(x: Tensor) -> Tensor:
     return F.pad(x, (0, missing)) if (missing := -x.shape[-1] % _ALIGNMENT) else x.contiguous()
 
 
-class CudaProgram(PlainProgram):
-    def _mix(self, queries: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
+class CudaBackend(PlainBackend):
+    name = "cuda"
+    cheap_rows = 8
+
+    def _mix(self, queries: Tensor, spec: Attention, cache: KVCache, step: PreparedStep) -> Tensor:
         """PyTorch's paged kernel needs pages of 256 tokens, so the batch's pages are gathered first."""
+        if spec.window or spec.soft_cap or spec.sinks is not None:
+            return super()._mix(queries, spec, cache, step)
         device, mixed = queries.device, []
-        for group in batch.once(("groups", device), lambda: _groups(batch, device)):
-            slots = batch.slots(device).every[group.keys]
+        for group in step.once(("groups", device), lambda: _groups(step, device)):
+            slots = step.visible_slots(None, device)[group.keys]
             key = _aligned(cache.keys[slots])
             value = key if spec.heads.latent else _aligned(cache.values[slots])
             mixed.append(fused_attention(_aligned(queries[group.queries]), key, value, group.packing, spec))
         return (torch.cat(mixed) if len(mixed) > 1 else mixed[0])[..., : spec.heads.size]
-
-
-class CudaKernels(PlainKernels):
-    name = "cuda"
-    cheap_rows = 8
-
-    def program(self, max_rows: int) -> Program:
-        return CudaProgram(self.device)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return sample_batch(logits, draws)

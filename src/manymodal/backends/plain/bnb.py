@@ -1,11 +1,11 @@
-"""Matrices quantized by bitsandbytes, for the plain and CUDA kernels."""
+"""Matrices quantized by bitsandbytes, for the plain and CUDA backends."""
 
 import logging
 
 import torch
 from torch import Tensor
 
-from manymodal.backends.plain.backend import Product
+from manymodal.backends.plain.matrices import Product
 
 # transformers' defaults, but for NF4, which loses less than its FP4.
 FOUR_BIT_TYPE = "nf4"

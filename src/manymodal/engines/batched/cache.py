@@ -1,57 +1,113 @@
-"""Who holds which KV block, and which prefixes the blocks still hold. Integers only."""
+"""Gives sequences their KV blocks, from a pool for each group of layers. Integers only."""
 
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
+
+from manymodal.backends.cache import BLOCK_TOKENS, NO_BLOCK, Window, blocks_for, first_visible
+from manymodal.engines.batched.block_pool import BlockPool
+from manymodal.engines.batched.sequence import Sequence
+
+# A follow-up may part from its prompt a little before the end, where a template opens the reply.
+_PROMPT_TAIL = 4 * BLOCK_TOKENS
 
 
-class BlockPool:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._holders: dict[int, int] = {}
-        self._never_used = 0  # blocks from here on have not been touched, so they take no memory
-        self._empty: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # unheld but worth keeping, least recently used first
-        self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+def _first_block(window: Window | None, position: int) -> int:
+    return first_visible(window, position) // BLOCK_TOKENS
+
+
+def _missing(sequence: Sequence, window: Window | None) -> int:
+    """The blocks that it must be sure of, to get through the tokens that it has."""
+    end = blocks_for(len(sequence.tokens))
+    if window:
+        end = min(end, _first_block(window, sequence.computed) + blocks_for(window.size) + 1)
+    return max(end - len(sequence.block_tables[window]), 0)
+
+
+def _is_likely_asked_again(sequence: Sequence, window: Window, index: int) -> bool:
+    """Prefixes tend to end where a prompt did, or where one was reused before."""
+    at_prompts_end = _first_block(window, max(sequence.prompt_length - _PROMPT_TAIL, 0)) <= index
+    return index * BLOCK_TOKENS < (sequence.prompt_length if at_prompts_end else sequence.cached_tokens)
+
+
+class PagedCache:
+    def __init__(self, blocks: Mapping[Window | None, int]) -> None:
+        self.pools = {window: BlockPool(count) for window, count in blocks.items()}
 
     @property
-    def available(self) -> int:
-        return self.size - len(self._holders)
+    def size(self) -> int:
+        return sum(pool.size for pool in self.pools.values())
 
-    def allocate(self) -> int:
-        """Take a block for writing. One must be available."""
-        if self._empty:
-            block = self._empty.pop()
-        elif self._never_used < self.size:
-            block = self._never_used
-            self._never_used += 1
-        else:
-            block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
-        self._holders[block] = 1
-        return block
+    @property
+    def used(self) -> int:
+        return self.size - sum(pool.available for pool in self.pools.values())
 
-    def publish(self, block: int, key: bytes) -> None:
-        """Offer a full block, which nobody will write to again, to other sequences."""
-        if key not in self._block_of:
-            self._block_of[key] = block
-            self._key_of[block] = key
+    def spare_blocks(self, sequences: Collection[Sequence]) -> int:
+        """What the tightest pool has left, once each of these has all that it must be sure of."""
+        return min((self._spare(window, sequences) for window in self.pools), default=0)
 
-    def share(self, key: bytes) -> int | None:
-        """Take hold of the block that was published under `key`, if it is still there."""
-        block = self._block_of.get(key)
-        if block is not None:
-            self._idle.pop(block, None)
-            self._holders[block] = self._holders.get(block, 0) + 1
-        return block
+    def reach(self, sequence: Sequence, running: Collection[Sequence]) -> int:
+        """The most tokens that it can be extended to, with no other left short."""
+        return BLOCK_TOKENS * min(
+            len(sequence.block_tables[window]) + _missing(sequence, window) + self._spare(window, running)
+            for window in self.pools
+        )
 
-    def release(self, blocks: Sequence[int]) -> None:
-        # Last block first, so that a prefix is evicted from its end and the rest stays usable.
-        for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block] == 0:
-                del self._holders[block]
-                if block in self._key_of:
-                    self._idle[block] = None
-                else:
-                    self._empty.append(block)
+    def extend(self, sequence: Sequence, tokens: int) -> None:
+        for window, pool in self.pools.items():
+            table = sequence.block_tables[window]
+            table += [pool.allocate() for _ in range(blocks_for(tokens) - len(table))]
+
+    def commit(self, sequence: Sequence, end: int) -> None:
+        """Its keys and values are in the cache up to `end`."""
+        filled = range(sequence.computed // BLOCK_TOKENS, end // BLOCK_TOKENS)
+        for window, pool in self.pools.items():
+            table = sequence.block_tables[window]
+            for index in filled:
+                pool.publish(table[index], sequence.block_key(index))
+            if len(table) > (needed := blocks_for(len(sequence.tokens))):  # taken for a draft that was wrong
+                pool.release(table[needed:])
+                del table[needed:]
+        self._advance(sequence, end)
+
+    def reuse_prefix(self, sequence: Sequence) -> int:
+        """Skips it ahead as far as published blocks allow. Returns the tokens that this saves."""
+        reusable = sequence.reusable_blocks
+        if (end := self._longest_prefix(sequence, reusable)) == reusable.start:
+            return 0
+        for window, pool in self.pools.items():
+            first, table = _first_block(window, end * BLOCK_TOKENS), sequence.block_tables[window]
+            table += [pool.share(sequence.block_key(i)) if i >= first else NO_BLOCK for i in range(len(table), end)]
+        self._advance(sequence, end * BLOCK_TOKENS)
+        return (end - reusable.start) * BLOCK_TOKENS
+
+    def release(self, sequence: Sequence) -> None:
+        for window, pool in self.pools.items():
+            pool.release(sequence.block_tables[window][_first_block(window, sequence.computed) :])
+        sequence.block_tables.clear()
+        sequence.computed = 0
+
+    def _spare(self, window: Window | None, sequences: Collection[Sequence]) -> int:
+        return self.pools[window].available - sum(_missing(sequence, window) for sequence in sequences)
+
+    def _longest_prefix(self, sequence: Sequence, reusable: range) -> int:
+        """In blocks. Going on from there takes all the earlier ones, or in a window only those that it still sees."""
+        longest, last_absent = reusable.start, dict.fromkeys(self.pools, -1)
+        for index in reusable:
+            key = sequence.block_key(index)
+            last_absent |= {window: index for window, pool in self.pools.items() if key not in pool}
+            if last_absent.get(None) == index:
+                break
+            end = (index + 1) * BLOCK_TOKENS
+            if all(absent < min(_first_block(window, end), index) for window, absent in last_absent.items()):
+                longest = index + 1
+        return longest
+
+    def _advance(self, sequence: Sequence, end: int) -> None:
+        """Lets go of the blocks that windows leave behind."""
+        for window in filter(None, self.pools):
+            table = sequence.block_tables[window]
+            for index in range(_first_block(window, sequence.computed), _first_block(window, end)):
+                if table[index] != NO_BLOCK:
+                    is_expendable = not _is_likely_asked_again(sequence, window, index)
+                    self.pools[window].release([table[index]], expendable=is_expendable)
+                    table[index] = NO_BLOCK
+        sequence.computed = end

@@ -1,61 +1,79 @@
 """The batched engine's step: plan the work, run it, record the results."""
 
-from manymodal.backends.ops import BLOCK_TOKENS
+from collections.abc import Mapping
+
+from manymodal.backends.cache import BLOCK_TOKENS, Window
 from manymodal.core.engine import EngineLoad, Output, Score
 from manymodal.core.errors import ApiError, GenerationFailed
-from manymodal.engines.batched.cache import BlockPool
+from manymodal.engines.batched.cache import PagedCache
 from manymodal.engines.batched.media_cache import MediaCache
-from manymodal.engines.batched.proposers import Drafter
+from manymodal.engines.batched.proposers import NgramProposer
 from manymodal.engines.batched.runner import ChunkResult, Runner
 from manymodal.engines.batched.scheduler import Chunk, Scheduler, StepLimits
 from manymodal.engines.batched.sequence import Sequence
 from manymodal.engines.sampler import Sampler
 from manymodal.engines.worker import Delivery, Job, WorkerEngine, deliver, failure
-from manymodal.layers.decoder import BatchedModel
+from manymodal.layers.model import Model
+
+
+def _capacity(blocks: Mapping[Window | None, int]) -> str:
+    def tokens(window: Window | None) -> str:
+        layers = f" in layers that see {window.size:,}" if window else ""
+        return f"{blocks[window] * BLOCK_TOKENS:,} tokens{layers}"
+
+    return " and ".join(map(tokens, sorted(blocks, key=bool)))
 
 
 class BatchedEngine(WorkerEngine):
     name = "batched"
 
     def __init__(
-        self, model: BatchedModel, *, cache_blocks: int, limits: StepLimits, context_length: int, stall_timeout: float
+        self,
+        model: Model,
+        *,
+        blocks: Mapping[Window | None, int],
+        limits: StepLimits,
+        context_length: int,
+        stall_timeout: float,
     ) -> None:
-        assert context_length <= cache_blocks * BLOCK_TOKENS
-        self._cache_blocks = cache_blocks
+        """The `blocks` of each group of layers must be enough for one whole context."""
+        self._blocks = blocks
         self._limits = limits
         # A drafted token shares the weights that the step reads anyway, except for the experts that it alone wakes.
-        self._least_draft_chance = 0.7 if model.decoder.has_experts else 0.4
-        self.runner = Runner(model.decoder, cache_blocks, limits, MediaCache(model.encode_media, self._wake))
+        self._least_draft_chance = 0.7 if model.has_experts else 0.4
+        self.runner = Runner(model, blocks, limits, context_length, MediaCache(model.encode, self._wake))
         self.choices_at_once = max(1, limits.sequences // 2)
         self._reset()
-        kernels = model.decoder.kernels
+        backend = model.backend
         self.description = (
-            f"device {kernels.device}, {str(kernels.dtype).removeprefix('torch.')}, kernels {kernels.name}, "
-            f"KV cache of up to {cache_blocks * BLOCK_TOKENS:,} tokens"
+            f"device {backend.device}, {str(backend.dtype).removeprefix('torch.')}, kernels {backend.name}"
+            f"{model.remark and ', '}{model.remark}, KV cache of up to {_capacity(blocks)}"
         )
-        super().__init__(context_length, stall_timeout, str(kernels.device))
+        super().__init__(context_length, stall_timeout, str(backend.device))
 
     def _reset(self) -> None:
         self.runner.media.clear()
-        self.scheduler = Scheduler(BlockPool(self._cache_blocks), self._limits, self.runner.media)
+        self.scheduler = Scheduler(PagedCache(self._blocks), self._limits, self.runner.media)
         self._jobs: dict[Sequence, Job] = {}
         self._samplers: dict[Sequence, Sampler] = {}
 
     def _release(self) -> None:
         del self.runner
-        self.scheduler = Scheduler(BlockPool(0), self._limits)
+        self.scheduler = Scheduler(PagedCache({}), self._limits)
         self._jobs, self._samplers = {}, {}
 
     def load(self) -> EngineLoad:
-        scheduler, pool = self.scheduler, self.scheduler.pool
+        scheduler = self.scheduler
         waiting = len(scheduler.waiting) + self._inbox.qsize()
-        return EngineLoad(len(scheduler.running), waiting, pool.size, pool.size - pool.available)
+        return EngineLoad(len(scheduler.running), waiting, scheduler.cache.size, scheduler.cache.used)
 
     def _add(self, job: Job) -> None:
-        drafter = None
+        proposer = None
         if job.sampling.max_tokens > 1:
-            drafter = Drafter(len(job.prompt.token_ids) + job.sampling.max_tokens, self._least_draft_chance)
-        sequence = Sequence(job.prompt, score_prompt=job.sampling.score_prompt, drafter=drafter)
+            proposer = NgramProposer(len(job.prompt.token_ids) + job.sampling.max_tokens, self._least_draft_chance)
+        sequence = Sequence(
+            job.prompt, score_prompt=job.sampling.score_prompt, proposer=proposer, long_rope=self.runner.model.long_rope
+        )
         self._samplers[sequence] = Sampler(job.sampling, job.prompt.token_ids)
         self._jobs[sequence] = job
         self.runner.media.hold(sequence.media)

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from manymodal.core.prompt import MediaSpan
-from manymodal.layers.decoder import MediaEncoder
+from manymodal.layers.model import MediaEncoder
 
 _RECENT_BYTES = 256 << 20
 
@@ -25,9 +25,7 @@ class _Run:
 class MediaCache:
     """What unfinished requests use is always kept, however large. The rest is kept while it is recent."""
 
-    def __init__(
-        self, encode: MediaEncoder | None, wake: Callable[[], None], recent_bytes: int = _RECENT_BYTES
-    ) -> None:
+    def __init__(self, encode: MediaEncoder, wake: Callable[[], None], recent_bytes: int = _RECENT_BYTES) -> None:
         self._encode = encode
         self._wake = wake
         self._run: _Run | None = None
@@ -88,7 +86,6 @@ class MediaCache:
     @torch.inference_mode()
     def _work(self, run: _Run, span: MediaSpan) -> None:
         try:
-            assert self._encode is not None, "this model has no media encoder"
             embeddings = self._encode(span.payload)
             if len(embeddings) != span.length:
                 raise ValueError(f"the encoder made {len(embeddings)} embeddings for {span.length} tokens")

@@ -10,7 +10,7 @@ _LENGTHS = list(_FIRST_ESTIMATES)
 _LEARNING_RATE = 0.15
 
 
-class Drafter:
+class NgramProposer:
     """Guesses are scored whether or not they were worth checking, so backing off and coming back cost no steps.
 
     Only tokens decide, never a clock, so that a request with a seed takes the same steps each time.
@@ -24,7 +24,7 @@ class Drafter:
         self._guess: Sequence[int] = ()
         self._repeated = 0
 
-    def draft(self, tokens: Sequence[int], most: int) -> Sequence[int]:
+    def propose(self, tokens: Sequence[int], most: int) -> Sequence[int]:
         """Those of the next `most` tokens that are likely enough to be worth a row in the batch."""
         fresh = tokens[len(self._text) :]
         self._learn(fresh)

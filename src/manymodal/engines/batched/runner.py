@@ -3,19 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
-from manymodal.backends.ops import Rotation, Segment
+from manymodal.backends.cache import Window, blocks_for
+from manymodal.backends.step import MediaRows, Segment, Step, StepBuffers
 from manymodal.core.engine import Score
+from manymodal.core.prompt import Position
 from manymodal.engines.batched.media_cache import MediaCache
 from manymodal.engines.batched.scheduler import Chunk, StepLimits
 from manymodal.engines.batched.sequence import Sequence
 from manymodal.engines.sampler import Sampler, sample_next, score_tokens
-from manymodal.layers.attention import HIDDEN
-from manymodal.layers.decoder import Decoder
-
-_SCORED_AT_ONCE = 48
+from manymodal.layers.model import Model
 
 
 @dataclass(slots=True)
@@ -27,75 +25,72 @@ class ChunkResult:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, cache_blocks: int, limits: StepLimits, media: MediaCache) -> None:
-        self._decoder = decoder
-        self._device = decoder.kernels.device
+    def __init__(
+        self,
+        model: Model,
+        blocks: Mapping[Window | None, int],
+        limits: StepLimits,
+        context_length: int,
+        media: MediaCache,
+    ) -> None:
+        self.model, self.media = model, media
         rows = max(limits.sequences + limits.prefill_tokens, limits.rows_with_drafts)
-        self._body = decoder.body_program(rows, cache_blocks)
-        self._head = decoder.head_program(max(limits.sequences, limits.rows_with_drafts, _SCORED_AT_ONCE))
-        self.media = media
+        self._buffers = StepBuffers(rows, limits.sequences, blocks_for(context_length), blocks)
+        model.allocate(rows, blocks)
 
     def run(self, chunks: list[Chunk], samplers: Mapping[Sequence, Sampler]) -> list[ChunkResult]:
         """No sequence or sampler changes, so a step that fails can be run again in parts."""
-        segments = [Segment(chunk.start, chunk.rows, chunk.sequence.blocks) for chunk in chunks]
-        hidden = self._body.run({HIDDEN: self._embed(chunks)}, segments, self._rotation(chunks))
-
         results = [ChunkResult() for _ in chunks]
-        last_rows, picking, awaiting_token = [], [], []
-        draft_rows: list[int] = []
+        picking: list[tuple[ChunkResult, Sampler]] = []
+        last_rows: list[int] = []
+        other_rows: list[int] = []  # chunk by chunk, those that score its prompt or that follow its drafted tokens
         row = 0
         for chunk, result in zip(chunks, results, strict=True):
-            sampler = samplers[chunk.sequence]
-            if chunk.sequence.unscored:
-                result.prompt_scores = self._score_prompt(chunk, hidden[row : row + chunk.rows], sampler)
+            other_rows += [row + position - chunk.start for position in chunk.scored]
             row += chunk.rows
-            if chunk.reaches_end and sampler.sampling.max_tokens > 0:
+            other_rows += range(row - len(chunk.draft), row)
+            if chunk.reaches_end and (sampler := samplers[chunk.sequence]).sampling.max_tokens > 0:
                 last_rows.append(row - len(chunk.draft) - 1)
-                draft_rows += range(row - len(chunk.draft), row)
-                picking.append(sampler)
-                awaiting_token.append(result)
-        if not picking:
-            return results
+                picking.append((result, sampler))
 
-        logits = self._head.run({HIDDEN: hidden if len(last_rows) == row else hidden[last_rows + draft_rows]})
-        if draft_rows:
-            logits, *after_drafts = logits.split([len(picking), *(len(chunk.draft) for chunk in chunks)])
-            for result, after_draft in zip(results, after_drafts, strict=True):
-                result.draft_logits = after_draft
-        for result, pick in zip(awaiting_token, sample_next(self._decoder.kernels, logits, picking), strict=True):
-            result.token_id, result.score = pick
+        logits = self.model.forward(self._step(chunks, last_rows + other_rows))
+        if other_rows:
+            self._hand_out(logits[len(last_rows) :], chunks, results, samplers)
+        if picking:
+            picks = sample_next(self.model.backend, logits[: len(picking)], [sampler for _, sampler in picking])
+            for (result, _), pick in zip(picking, picks, strict=True):
+                result.token_id, result.score = pick
         return results
 
     def pick_after_draft(self, result: ChunkResult, index: int, sampler: Sampler) -> tuple[int, Score | None]:
         """The token after a draft's `index`th, for a sampler that has accepted the draft that far."""
         assert result.draft_logits is not None
-        return sample_next(self._decoder.kernels, result.draft_logits[index : index + 1], [sampler])[0]
+        return sample_next(self.model.backend, result.draft_logits[index : index + 1], [sampler])[0]
 
-    def _rotation(self, chunks: list[Chunk]) -> Rotation:
-        positions = [p for chunk in chunks for p in chunk.sequence.positions(chunk.start, chunk.start + chunk.rows)]
-        alphas = None
-        if any(chunk.sequence.ntk_alpha != 1 for chunk in chunks):
-            alphas = torch.tensor([chunk.sequence.ntk_alpha for chunk in chunks for _ in range(chunk.rows)])
-        return self._decoder.rotary.at(torch.tensor(positions, device=self._device), alphas)
-
-    def _embed(self, chunks: list[Chunk]) -> Tensor:
-        ids = [token for sequence, start, end, draft in chunks for token in (*sequence.tokens[start:end], *draft)]
-        embeddings = self._decoder.embedding.lookup(torch.tensor(ids, device=self._device))
-        row = 0
-        for sequence, start, end, draft in chunks:
+    def _step(self, chunks: list[Chunk], logit_rows: list[int]) -> Step:
+        segments, media = [], []
+        tokens: list[int] = []
+        positions: list[Position] = []
+        for chunk in chunks:
+            sequence, start, end, draft = chunk
+            segments.append(Segment(start, chunk.rows, sequence.block_tables, sequence.rope_stretch))
             for span in sequence.media_in(start, end):
                 first, last = max(start, span.start), min(end, span.end)
-                encoded = self.media.embeddings(span)[first - span.start : last - span.start]
-                embeddings[row + first - start : row + last - start] = encoded
-            row += end - start + len(draft)
-        return embeddings
+                embeddings = self.media.embeddings(span)[first - span.start : last - span.start]
+                media.append(MediaRows(len(tokens) + first - start, embeddings))
+            tokens += (*sequence.tokens[start:end], *draft)
+            positions += sequence.positions(start, start + chunk.rows)
+        return self._buffers.fill(segments, tokens=tokens, positions=positions, logit_rows=logit_rows, media=media)
 
-    def _score_prompt(self, chunk: Chunk, hidden: Tensor, sampler: Sampler) -> list[Score]:
-        sequence = chunk.sequence
-        first, last = max(chunk.start, sequence.unscored.start), min(chunk.end, sequence.unscored.stop)
-        scores = []
-        for start in range(first, last, _SCORED_AT_ONCE):
-            end = min(start + _SCORED_AT_ONCE, last)
-            logits = self._head.run({HIDDEN: hidden[start - chunk.start : end - chunk.start]})
-            scores += score_tokens(logits, sequence.tokens[start + 1 : end + 1], sampler.sampling.logprobs or 0)
-        return scores
+    @staticmethod
+    def _hand_out(
+        logits: Tensor, chunks: list[Chunk], results: list[ChunkResult], samplers: Mapping[Sequence, Sampler]
+    ) -> None:
+        by_chunk = logits.split([len(chunk.scored) + len(chunk.draft) for chunk in chunks])
+        for chunk, result, own in zip(chunks, results, by_chunk, strict=True):
+            scored, sequence = chunk.scored, chunk.sequence
+            result.draft_logits = own[len(scored) :]
+            if scored:
+                targets = sequence.tokens[scored.start + 1 : scored.stop + 1]
+                alternatives = samplers[sequence].sampling.logprobs or 0
+                result.prompt_scores = score_tokens(own[: len(scored)], targets, alternatives)

@@ -5,9 +5,9 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from manymodal.backends.ops import BLOCK_TOKENS, blocks_for
+from manymodal.backends.cache import BLOCK_TOKENS
 from manymodal.core.prompt import MediaSpan
-from manymodal.engines.batched.cache import BlockPool
+from manymodal.engines.batched.cache import PagedCache
 from manymodal.engines.batched.sequence import Sequence
 
 
@@ -17,6 +17,7 @@ class StepLimits:
     prefill_tokens: int
     prefill_tokens_beside_streams: int  # smaller, since every running stream waits for the step
     rows_with_drafts: int = 0  # a step with fewer rows is filled up with guessed tokens
+    scored_tokens: int = 128  # of prompts that want logprobs, since each takes a row of logits
 
 
 class Chunk(NamedTuple):
@@ -37,10 +38,16 @@ class Chunk(NamedTuple):
     def filled_blocks(self) -> range:
         return range(self.start // BLOCK_TOKENS, self.end // BLOCK_TOKENS)
 
+    @property
+    def scored(self) -> range:
+        """Its positions whose logits score the prompt."""
+        unscored = self.sequence.unscored
+        return range(max(self.start, unscored.start), min(self.end, unscored.stop))
+
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, limits: StepLimits, encoded_media: Container[bytes] = ()) -> None:
-        self.pool = pool
+    def __init__(self, cache: PagedCache, limits: StepLimits, encoded_media: Container[bytes] = ()) -> None:
+        self.cache = cache
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
@@ -52,10 +59,13 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self._release(sequence)
+        self.cache.release(sequence)
 
     def plan(self) -> list[Chunk]:
         """One token for every stream, then as much prefill as the limits allow, then drafts."""
+        for sequence in self.running:
+            if sequence.pending > 1:
+                self._reuse_prefix(sequence)
         self._make_room()
         self._admit()
         streams = [
@@ -80,54 +90,54 @@ class Scheduler:
     def commit(self, chunk: Chunk) -> None:
         """Record that a chunk's keys and values are in the cache."""
         sequence = chunk.sequence
-        sequence.computed = chunk.end
-        for index in chunk.filled_blocks:
-            self.pool.publish(sequence.blocks[index], sequence.block_key(index))
-        if (unused := sequence.missing_blocks) < 0:  # taken for a draft that was wrong
-            self.pool.release(sequence.blocks[unused:])
-            del sequence.blocks[unused:]
+        self.cache.commit(sequence, chunk.end)
+        if len(sequence.tokens) > sequence.longest_with_these_keys:
+            self._restart(sequence)
+            sequence.switch_to_long_rope()
 
-    def _spare_blocks(self) -> int:
-        """Blocks left once every running sequence has room for the tokens it already has."""
-        return self.pool.available - sum(max(sequence.missing_blocks, 0) for sequence in self.running)
+    def _restart(self, sequence: Sequence) -> None:
+        self.cache.release(sequence)
+        sequence.was_restarted = True
 
     def _make_room(self) -> None:
         # The youngest gives way, so the oldest always finishes: alone, any sequence fits the cache.
-        while self._spare_blocks() < 0:
-            sequence = self.running.pop()
-            self._release(sequence)
-            sequence.was_preempted = True
+        while self.cache.spare_blocks(self.running) < 0:
+            self._restart(sequence := self.running.pop())
             self.waiting.appendleft(sequence)
             self.preemptions += 1
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self._limits.sequences:
             sequence = self.waiting[0]
-            self._reuse_cached_blocks(sequence)
+            self._reuse_prefix(sequence)
             # A spare block for each running stream keeps a newcomer from being preempted at once.
-            if sequence.missing_blocks + len(self.running) > self._spare_blocks():
-                self._release(sequence)
-                if not sequence.was_preempted:
+            if self.cache.spare_blocks([*self.running, sequence]) < len(self.running):
+                self.cache.release(sequence)
+                if not sequence.was_restarted:
                     sequence.cached_tokens = 0
                 return
             self.running.append(self.waiting.popleft())
 
     def _plan_prefill(self, budget: int) -> list[Chunk]:
         prefilling = [sequence for sequence in self.running if sequence.pending > 1]
-        for sequence in prefilling:
-            self._reuse_cached_blocks(sequence)
         chunks: list[Chunk] = []
         being_computed: set[bytes] = set()
+        scoring_budget = self._limits.scored_tokens
         for sequence in self._short_ones_first(prefilling, budget // 2):
-            if sequence.next_reusable_key() in being_computed:
+            if not budget:
+                break
+            if (ahead := sequence.reusable_blocks) and sequence.block_key(ahead.start) in being_computed:
                 continue  # a neighbour computes this block now, and it can be shared next step
-            end = sequence.computed + min(sequence.pending, budget)
+            end = min(sequence.computed + budget, len(sequence.tokens), self.cache.reach(sequence, self.running))
             if span := self.awaited_media(sequence):
                 end = min(end, span.start)
+            if len(unscored := sequence.unscored) > scoring_budget:
+                end = min(end, unscored.start + scoring_budget)
             if end > sequence.computed:
                 chunks.append(chunk := self._chunk(sequence, end - sequence.computed))
                 being_computed.update(sequence.block_key(index) for index in chunk.filled_blocks)
-                budget -= chunk.end - chunk.start
+                budget -= chunk.rows
+                scoring_budget -= len(chunk.scored)
         return chunks
 
     @staticmethod
@@ -142,30 +152,21 @@ class Scheduler:
                 rest.append(sequence)
         return short + rest
 
-    def _reuse_cached_blocks(self, sequence: Sequence) -> None:
-        while (key := sequence.next_reusable_key()) and (block := self.pool.share(key)) is not None:
-            sequence.blocks.append(block)
-            sequence.computed += BLOCK_TOKENS
-            if not sequence.was_preempted:  # finding its own work again saves the client nothing
-                sequence.cached_tokens += BLOCK_TOKENS
+    def _reuse_prefix(self, sequence: Sequence) -> None:
+        saved = self.cache.reuse_prefix(sequence)
+        if not sequence.was_restarted:  # finding its own work again saves the client nothing
+            sequence.cached_tokens += saved
 
     def _chunk(self, sequence: Sequence, tokens: int) -> Chunk:
         end = sequence.computed + tokens
-        self._extend(sequence, end)
+        self.cache.extend(sequence, end)
         return Chunk(sequence, sequence.computed, end)
 
     def _with_draft(self, chunk: Chunk, most: int) -> Chunk:
         sequence = chunk.sequence
-        if sequence.drafter is None:
+        if sequence.proposer is None:
             return chunk
-        room = (len(sequence.blocks) + self._spare_blocks()) * BLOCK_TOKENS - chunk.end
-        draft = tuple(sequence.drafter.draft(sequence.tokens, min(most, room)))
-        self._extend(sequence, chunk.end + len(draft))
+        room = int(min(self.cache.reach(sequence, self.running), sequence.longest_with_these_keys)) - chunk.end
+        draft = tuple(sequence.proposer.propose(sequence.tokens, min(most, room)))
+        self.cache.extend(sequence, chunk.end + len(draft))
         return chunk._replace(draft=draft)
-
-    def _extend(self, sequence: Sequence, tokens: int) -> None:
-        sequence.blocks += [self.pool.allocate() for _ in range(blocks_for(tokens) - len(sequence.blocks))]
-
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0

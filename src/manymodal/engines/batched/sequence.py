@@ -3,27 +3,37 @@
 import hashlib
 import struct
 from array import array
+from collections import defaultdict
 
-from manymodal.backends.ops import BLOCK_TOKENS, blocks_for
+from manymodal.backends.cache import BLOCK_TOKENS, Window
 from manymodal.core.engine import Score
 from manymodal.core.prompt import MediaSpan, Position, Prompt
-from manymodal.engines.batched.proposers import Drafter
+from manymodal.engines.batched.proposers import NgramProposer
+from manymodal.layers.model import LongRope
 
 
 class Sequence:
-    def __init__(self, prompt: Prompt, *, score_prompt: bool = False, drafter: Drafter | None = None) -> None:
+    def __init__(
+        self,
+        prompt: Prompt,
+        *,
+        score_prompt: bool = False,
+        proposer: NgramProposer | None = None,
+        long_rope: LongRope | None = None,
+    ) -> None:
         self.tokens = list(prompt.token_ids)
         self.prompt_length = len(self.tokens)
         self.media = prompt.media
-        self.ntk_alpha = prompt.ntk_alpha
+        self.rope_stretch = long_rope.stretch_for(self.prompt_length) if long_rope else prompt.ntk_alpha
+        self._long_rope = long_rope
         self._positions = prompt.positions
-        self.blocks: list[int] = []
-        self.computed = 0  # tokens whose keys and values are in `blocks`
+        self.block_tables: defaultdict[Window | None, list[int]] = defaultdict(list)
+        self.computed = 0  # tokens whose keys and values have been put in those blocks
         self.cached_tokens = 0
-        self.was_preempted = False
+        self.was_restarted = False
         self.score_prompt = score_prompt
         self.prompt_scores: list[Score] = []
-        self.drafter = drafter
+        self.proposer = proposer
         self._keys: list[bytes] = []
 
     @property
@@ -31,8 +41,14 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
-    def missing_blocks(self) -> int:
-        return blocks_for(len(self.tokens)) - len(self.blocks)
+    def longest_with_these_keys(self) -> float:
+        """Past this many tokens, the keys that it has are no use."""
+        long_rope = self._long_rope
+        return long_rope.after if long_rope and long_rope.recomputes and self.rope_stretch == 1 else float("inf")
+
+    def switch_to_long_rope(self) -> None:
+        assert self._long_rope and not self.computed
+        self.rope_stretch, self._keys = self._long_rope.stretch_for(len(self.tokens)), []
 
     @property
     def unscored(self) -> range:
@@ -48,22 +64,24 @@ class Sequence:
         return [span for span in self.media if span.start < end and span.end > start]
 
     def block_key(self, index: int) -> bytes:
-        """A hash of all that a full block's contents depend on: the rotation, and every token and picture so far."""
+        """A hash of all that a full block's contents depend on: the salt, and every token and picture so far."""
         while len(self._keys) <= index:
             start = len(self._keys) * BLOCK_TOKENS
-            digest = hashlib.blake2b(
-                self._keys[-1] if self._keys else struct.pack("d8x", self.ntk_alpha), digest_size=16
-            )
+            digest = hashlib.blake2b(self._keys[-1] if self._keys else self._salt(), digest_size=16)
             digest.update(array("i", self.tokens[start : start + BLOCK_TOKENS]))
             for span in self.media_in(start, start + BLOCK_TOKENS):
                 digest.update(span.start.to_bytes(4) + span.key)
             self._keys.append(digest.digest())
         return self._keys[index]
 
-    def next_reusable_key(self) -> bytes | None:
-        """The key of the next block, if a cached copy could stand in for computing it."""
+    @property
+    def reusable_blocks(self) -> range:
+        """Those ahead for which a cached copy could stand in."""
         # A position whose logits are needed has to be run, and the last one's always are.
         limit = self.unscored.start if self.unscored else len(self.tokens) - 1
-        index = len(self.blocks)
-        at_boundary = self.computed == index * BLOCK_TOKENS
-        return self.block_key(index) if at_boundary and self.computed + BLOCK_TOKENS <= limit else None
+        first, is_partway = divmod(self.computed, BLOCK_TOKENS)
+        return range(first, first if is_partway else limit // BLOCK_TOKENS)
+
+    def _salt(self) -> bytes:
+        """Whatever else sets its blocks apart from those of the same tokens."""
+        return hashlib.blake2b(struct.pack("d", self.rope_stretch), digest_size=16).digest()

@@ -7,16 +7,16 @@ from typing import Any, Literal
 from PIL import Image
 from torch import Tensor
 
-from manymodal.backends.ops import Kernels
+from manymodal.backends.ops import Backend
 from manymodal.core.checkpoint import ConfigValues
 from manymodal.core.errors import InvalidRequest, LoadError
 from manymodal.core.prompt import MediaSpan, Position, Prompt
 from manymodal.core.request import Chat, ImagePart, Message
 from manymodal.families.chat import Family, ModelOptions
-from manymodal.families.cogagent import decoder as chatglm
 from manymodal.families.cogagent.actions import ACTION_LINE, OPERATION_LINE, read_gui_reply
+from manymodal.families.cogagent.decoder import ChatGlm
 from manymodal.families.cogagent.encoder import MERGE, CogAgentEncoder
-from manymodal.layers.decoder import BatchedModel
+from manymodal.layers.model import Architecture, MediaEncoder
 from manymodal.layers.vit import missing_activation
 from manymodal.media.images import decode_image, normalised, pixels_of
 from manymodal.parsing.grounding import Size
@@ -159,10 +159,12 @@ class CogAgentFamily(Family):
     def read_grounding(self, text: str, picture_size: Size) -> Mapping[str, Any] | None:
         return read_gui_reply(text, picture_size)
 
-    def missing_batched_feature(self) -> str | None:
-        return missing_activation(self.config.vision_config.hidden_act) or chatglm.missing_feature(self.config)
+    def own_architecture(self) -> Architecture:
+        return ChatGlm(self.config)
 
-    def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
-        encoder = CogAgentEncoder(self.config, weights.under("transformer.vision"), kernels)
-        decoder = chatglm.load_decoder(self.config, weights.under("transformer"), kernels)
-        return BatchedModel(decoder, lambda pixels: encoder(normalised(pixels, _MEAN, _DEVIATION)))
+    def missing_encoder_feature(self) -> str | None:
+        return missing_activation(self.config.vision_config.hidden_act)
+
+    def load_encoder(self, weights: Weights, backend: Backend) -> MediaEncoder:
+        encoder = CogAgentEncoder(self.config, weights.under("transformer.vision"), backend)
+        return lambda pixels: encoder(normalised(pixels, _MEAN, _DEVIATION))

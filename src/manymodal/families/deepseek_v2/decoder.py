@@ -1,20 +1,24 @@
 """DeepSeek-V2's decoder: latent attention and a mixture of experts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+from torch import Tensor
 from transformers import LlamaConfig
 
-from manymodal.backends.ops import Attention, Heads, Kernels, Routing
+from manymodal.backends.cache import CacheSpec
+from manymodal.backends.ops import Backend, LatentAttention, LatentShape, Routing
+from manymodal.backends.rope import Rope
 from manymodal.core.checkpoint import ConfigValues
-from manymodal.layers import llama
-from manymodal.layers.attention import FeedForwardPart, LatentAttention, Layer
-from manymodal.layers.decoder import Decoder
-from manymodal.layers.moe import load_dense, load_experts
-from manymodal.layers.rotary import FIXED_ROPE_TYPES, Rotary, pairs_into_halves
+from manymodal.layers.llama import Llama, Variant
+from manymodal.layers.mla import Mla
+from manymodal.layers.moe import load_experts
+from manymodal.layers.norm import rms_norm
+from manymodal.layers.residual import Layer, MlpPart
+from manymodal.layers.rotary import pairs_into_halves, rope_from_config
 from manymodal.weights.store import Weights
 
 # Published configs leave out what equals the makers' defaults, and those are not transformers' defaults.
@@ -46,28 +50,20 @@ _MAKERS_DEFAULTS: Mapping[str, Any] = {
     "max_position_embeddings": 2048,
     "tie_word_embeddings": False,
 }
+_KNOWN_VALUES = {
+    "hidden_act": ("silu",),
+    "attention_bias": (False,),
+    "scoring_func": ("softmax", "sigmoid"),
+    "topk_method": ("greedy", "group_limited_greedy", "noaux_tc"),
+}
 _INNER_NORM_EPS = 1e-6
 
 
-def read_config(stated: Mapping[str, Any]) -> Any:
+def with_defaults(stated: Mapping[str, Any]) -> Any:
     config = ConfigValues(**{**_MAKERS_DEFAULTS, **stated})
     rope = stated.get("rope_parameters") or stated.get("rope_scaling") or {}
     config.rope_parameters = {"rope_theta": config.rope_theta, "rope_type": rope.get("type", "default"), **rope}
     return config
-
-
-def missing_feature(config: Any) -> str | None:
-    known = {
-        "hidden_act": ("silu",),
-        "attention_bias": (False,),
-        "scoring_func": ("softmax", "sigmoid"),
-        "topk_method": ("greedy", "group_limited_greedy", "noaux_tc"),
-    }
-    for key, values in known.items():
-        if getattr(config, key) not in values:
-            return f"{key} = {getattr(config, key)}"
-    rope_type = config.rope_parameters["rope_type"]
-    return None if rope_type in FIXED_ROPE_TYPES else f"{rope_type} rotary scaling"
 
 
 def _score_scale(config: Any) -> float:
@@ -76,69 +72,104 @@ def _score_scale(config: Any) -> float:
     return growth**2 / math.sqrt(config.qk_nope_head_dim + config.qk_rope_head_dim)
 
 
-def _load_latent_attention(config: Any, layer: Weights, kernels: Kernels) -> LatentAttention:
-    weights, width, heads = layer.under("self_attn"), config.hidden_size, config.num_attention_heads
-    rank, still, turned = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
+class DeepseekV2(Llama):
+    def __init__(self, config: Any, context_length: int, *, vl: bool = False) -> None:
+        prefix = "language." if vl else ""
+        super().__init__(config, context_length, bodies=(f"{prefix}model",), head=f"{prefix}lm_head")
+        self._is_vl = vl
 
-    compress_query = None
-    if query_rank := config.q_lora_rank:
-        compress = kernels.matrix(weights.tensor("q_a_proj.weight", query_rank, width))
-        compress_query = (compress, weights.rms_norm("q_a_layernorm", query_rank, _INNER_NORM_EPS))
-    name = "q_b_proj.weight" if query_rank else "q_proj.weight"
-    query = weights.tensor(name, heads * (still + turned), query_rank or width).unflatten(0, (heads, -1))
-    # The kernels turn a head's first channels, so the rotary part goes in front.
-    query = torch.cat([pairs_into_halves(query[:, still:], 1), query[:, :still]], dim=1).flatten(0, 1)
-    latent = weights.tensor("kv_a_proj_with_mqa.weight", rank + turned, width)
-    latent = torch.cat([pairs_into_halves(latent[rank:], 0), latent[:rank]])
+    def missing_feature(self) -> str | None:
+        for key, values in _KNOWN_VALUES.items():
+            if getattr(self.config, key) not in values:
+                return f"{key} = {getattr(self.config, key)}"
+        return self.missing_rope_feature()
 
-    expand = weights.tensor("kv_b_proj.weight", heads * (still + config.v_head_dim), rank).unflatten(0, (heads, -1))
-    query_into_latent = F.pad(expand[:, :still].mT, (turned, 0, turned, 0))
-    query_into_latent[:, :turned, :turned] = torch.eye(turned, device=expand.device)
-    latent_norm = weights.rms_norm("kv_a_layernorm", rank, _INNER_NORM_EPS)
-    return LatentAttention(
-        layer.rms_norm("input_layernorm", width, config.rms_norm_eps),
-        compress_query,
-        kernels.matrix(query),
-        kernels.matrix(query_into_latent),
-        kernels.matrix(latent),
-        Attention(Heads(heads, 1, turned + rank, latent=True), _score_scale(config), key_norm=latent_norm),
-        kernels.matrix(F.pad(expand[:, still:], (turned, 0))),
-        kernels.matrix(weights.tensor("o_proj.weight", width, heads * config.v_head_dim)),
-    )
+    def cache_specs(self) -> Sequence[CacheSpec]:
+        if not self.config.use_mla:
+            return super().cache_specs()
+        return [self._latent_shape().cache_spec] * self.config.num_hidden_layers
+
+    def variant(self) -> Variant:
+        return Variant()
+
+    def window(self, index: int) -> None:
+        return None
+
+    def rope(self, index: int) -> Rope:
+        return self._rope
+
+    def mlp(self, index: int, layer: Weights, backend: Backend) -> MlpPart:
+        config, norm, mlp = self.config, self.norm(layer, "post_attention_layernorm"), layer.under("mlp")
+        experts = config.n_routed_experts
+        if not experts or index < config.first_k_dense_replace or index % config.moe_layer_freq:
+            return self.dense_mlp(norm, mlp, backend)
+        grouped, biased = config.topk_method != "greedy", config.topk_method == "noaux_tc"
+        normalise = config.norm_topk_prob and config.num_experts_per_tok > 1
+        routing = Routing(
+            experts,
+            config.num_experts_per_tok,
+            groups=config.n_group if grouped else 1,
+            chosen_groups=config.topk_group if grouped else 1,
+            sigmoid=config.scoring_func == "sigmoid",
+            normalise=normalise,
+            # V2 either normalises or scales, and VL2 does both.
+            scale=config.routed_scaling_factor if self._is_vl or not normalise else 1.0,
+            bias=mlp.tensor("gate.e_score_correction_bias", experts) if biased else None,
+        )
+        size = config.moe_intermediate_size
+        return load_experts(
+            mlp, backend, norm, routing, size, ("shared_experts", (config.n_shared_experts or 0) * size)
+        )
+
+    def layer(self, index: int, weights: Weights, backend: Backend) -> Layer:
+        if not self.config.use_mla:
+            return super().layer(index, weights, backend)
+        return Layer(self._mla(weights, backend), self.mlp(index, weights, backend))
+
+    @cached_property
+    def _rope(self) -> Rope:
+        config = self.config
+        channels = config.qk_rope_head_dim if config.use_mla else self.head_size
+        alike = LlamaConfig(
+            head_dim=channels,
+            rope_parameters=config.rope_parameters,
+            max_position_embeddings=config.max_position_embeddings,
+        )
+        return rope_from_config(alike, channels)
+
+    def _latent_shape(self) -> LatentShape:
+        config = self.config
+        sizes = config.qk_rope_head_dim, config.qk_nope_head_dim, config.v_head_dim
+        return LatentShape(config.num_attention_heads, *sizes, config.kv_lora_rank)
+
+    def _mla(self, layer: Weights, backend: Backend) -> Mla:
+        weights, width, shape = layer.under("self_attn"), self.width, self._latent_shape()
+        heads, rope, nope, rank = shape.heads, shape.rope_size, shape.nope_size, shape.rank
+        compress_query = None
+        if query_rank := self.config.q_lora_rank:
+            compress = backend.matrix(weights.matrix("q_a_proj", query_rank, width))
+            compress_query = (compress, rms_norm(weights, "q_a_layernorm", query_rank, _INNER_NORM_EPS))
+        query = weights.matrix("q_b_proj" if query_rank else "q_proj", heads * (nope + rope), query_rank or width)
+        latent = weights.matrix("kv_a_proj_with_mqa", rank + rope, width)
+        attention = LatentAttention(
+            shape,
+            _score_scale(self.config),
+            self._rope,
+            rms_norm(weights, "kv_a_layernorm", rank, _INNER_NORM_EPS),
+            weights.matrix("kv_b_proj", heads * (nope + shape.value_size), rank),
+        )
+        return Mla(
+            self.norm(layer, "input_layernorm"),
+            compress_query,
+            backend.matrix(query.reordered(_rope_first(heads, nope, rope))),
+            backend.matrix(latent.reordered(_rope_first(1, rank, rope))),
+            backend.latent_attention(attention),
+            backend.matrix(weights.matrix("o_proj", width, heads * shape.value_size)),
+            shape.cache_spec,
+        )
 
 
-def _load_feed_forward(config: Any, index: int, layer: Weights, kernels: Kernels, vl: bool) -> FeedForwardPart:
-    experts = config.n_routed_experts
-    if not experts or index < config.first_k_dense_replace or index % config.moe_layer_freq:
-        return load_dense(config, layer, kernels)
-    grouped, biased = config.topk_method != "greedy", config.topk_method == "noaux_tc"
-    normalise = config.norm_topk_prob and config.num_experts_per_tok > 1
-    routing = Routing(
-        experts,
-        config.num_experts_per_tok,
-        groups=config.n_group if grouped else 1,
-        chosen_groups=config.topk_group if grouped else 1,
-        sigmoid=config.scoring_func == "sigmoid",
-        normalise=normalise,
-        scale=config.routed_scaling_factor if vl or not normalise else 1.0,  # V2 does one or the other, VL2 both
-        bias=layer.tensor("mlp.gate.e_score_correction_bias", experts).clone() if biased else None,
-    )
-    shared = ("shared_experts", (config.n_shared_experts or 0) * config.moe_intermediate_size)
-    return load_experts(config, routing, shared, layer, kernels)
-
-
-def load_decoder(config: Any, weights: Weights, kernels: Kernels, *, vl: bool = False) -> Decoder:
-    def load_layer(index: int, layer: Weights, kernels: Kernels) -> Layer:
-        feed_forward = _load_feed_forward(config, index, layer, kernels, vl)
-        if config.use_mla:
-            return Layer(_load_latent_attention(config, layer, kernels), feed_forward)
-        return Layer(llama.load_attention(config, llama.LlamaVariant(), layer, kernels), feed_forward)
-
-    channels = config.qk_rope_head_dim if config.use_mla else llama.head_size(config)
-    rope = LlamaConfig(
-        head_dim=channels,
-        rope_parameters=config.rope_parameters,
-        max_position_embeddings=config.max_position_embeddings,
-    )
-    rotary = Rotary.from_config(rope, channels, kernels.device)
-    return llama.assemble(config, weights, kernels, load_layer, rotary, body="model", tied=config.tie_word_embeddings)
+def _rope_first(heads: int, others: int, rope: int) -> Tensor:
+    """The order of rows that puts each head's RoPE channels in front, where the kernels rotate them."""
+    rest, rotated = torch.arange(heads * (others + rope)).view(heads, -1).split([others, rope], dim=1)
+    return torch.cat([pairs_into_halves(rotated, 1), rest], dim=1).flatten()

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manymodal.backends.ops import Kernels
+from manymodal.backends.ops import Backend
 from manymodal.backends.plain.norms import apply_norm, place_norm
+from manymodal.layers.norm import layer_norm
 from manymodal.layers.vit import LayerNames, LayerShape, Projection, Stack, convolution, load_layer, squares
 from manymodal.weights.store import Weights
 
@@ -15,23 +16,22 @@ _EPS = 1e-6
 
 
 class DeepseekVl2Encoder:
-    def __init__(self, vision: Any, projector: Any, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, vision: Any, projector: Any, weights: Weights, backend: Backend) -> None:
         tower, width, patch = weights.under("vision"), vision.width, vision.patch_size
         self._patch, self._side, self._merge = patch, vision.image_size // patch, projector.downsample_ratio
-        self._embed = convolution(tower, "patch_embed.proj", kernels, width, 3, patch, patch)
-        self._positions = tower.tensor("pos_embed", 1, self._side**2, width)[0].to(kernels.device, copy=True)
+        self._embed = convolution(tower, "patch_embed.proj", backend, width, 3, patch, patch)
+        self._positions = tower.tensor("pos_embed", 1, self._side**2, width)[0].to(backend.device)
         shape = LayerShape(width, int(width * vision.mlp_ratio), vision.heads, _EPS, "gelu_tanh")
         layers = (tower.under(f"blocks.{index}") for index in range(vision.layers))
-        self._stack = Stack(kernels, [load_layer(shape, LayerNames(), layer, kernels) for layer in layers])
-        self._final_norm = place_norm(tower.layer_norm("norm", width, _EPS), kernels.device)
+        self._stack = Stack(backend, [load_layer(shape, LayerNames(), layer, backend) for layer in layers])
+        self._final_norm = place_norm(layer_norm(tower, "norm", width, _EPS), backend.device)
 
         out, inner = projector.n_embed, projector.n_embed * projector.mlp_ratio
         first = weights.linear({"projector.layers.0": inner}, projector.input_dim * self._merge**2, bias=True)
         second = weights.linear({"projector.layers.2": out}, inner, bias=True)
-        self._project = Projection(kernels, kernels.matrix(*first, "gelu"), kernels.matrix(*second))
+        self._project = Projection(backend, backend.matrix(*first, "gelu"), backend.matrix(*second))
         self._newline, self._separator = (
-            weights.tensor(name, out).to(kernels.device, torch.float32, copy=True)
-            for name in ("image_newline", "view_seperator")
+            weights.tensor(name, out).to(backend.device, torch.float32) for name in ("image_newline", "view_seperator")
         )
 
     def _view(self, pixels: Tensor) -> Tensor:

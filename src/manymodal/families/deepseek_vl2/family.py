@@ -1,4 +1,4 @@
-"""DeepSeek-VL2: tiny, small and full."""
+"""DeepSeek-VL2's prompt: its own chat format, and each picture as an overview and tiles."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,20 +7,21 @@ from typing import Any
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from manymodal.backends.ops import Kernels
+from manymodal.backends.ops import Backend
 from manymodal.core.checkpoint import Checkpoint, ConfigValues
 from manymodal.core.errors import InvalidRequest
 from manymodal.core.prompt import Prompt
 from manymodal.core.request import Chat, ImagePart
-from manymodal.families.chat import FamilyOptions
-from manymodal.families.deepseek_v2 import decoder as deepseek
+from manymodal.families.base import FamilyOptions
+from manymodal.families.deepseek_v2.decoder import DeepseekV2, with_defaults
 from manymodal.families.deepseek_v2.family import DeepseekV2Family
+from manymodal.families.deepseek_vl2.boxes import read_boxes
 from manymodal.families.deepseek_vl2.encoder import DeepseekVl2Encoder
-from manymodal.layers.decoder import BatchedModel
+from manymodal.layers.model import Architecture, MediaEncoder
 from manymodal.media.images import decode_image, normalised, pixels_of
-from manymodal.parsing.grounding import Size, read_deepseek_boxes
+from manymodal.parsing.grounding import Size
 from manymodal.prompting.own_format import refuse_template_features
-from manymodal.prompting.placeholders import NO_PLACE, Filling, Piece, fill_slots
+from manymodal.prompting.placeholders import NO_PLACE, Filling, Piece, fill_placeholders
 from manymodal.prompting.turns import TurnRules, fit_turns
 from manymodal.weights.store import Weights
 
@@ -49,18 +50,19 @@ class DeepseekVl2Family(DeepseekV2Family):
     auto_model_class = None
     markers = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")
     chats_about_text = True
+    unused_tensors = (r"^vision\.attn_pool\.",)
 
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
         super().__init__(checkpoint, options)
         processor = checkpoint.read_json("processor_config.json")
         self._candidates = processor.get("candidate_resolutions") or self.config.candidate_resolutions
         self._mean, self._deviation = (processor.get(key, [0.5] * 3) for key in ("image_mean", "image_std"))
-        self._slot = self.controls.id_of("<image>")
+        self._placeholder = self.controls.id_of("<image>")
 
     def read_config(self) -> Any:
         stated = self.checkpoint.config
         config = ConfigValues(**stated)
-        config.text_config = deepseek.read_config(config.language_config)
+        config.text_config = with_defaults(config.language_config)
         config.vision_config = ConfigValues(**_VISION_DEFAULTS | config.vision_config)
         config.projector_config = ConfigValues(**_PROJECTOR_DEFAULTS | stated.get("projector_config", {}))
         return config
@@ -72,7 +74,7 @@ class DeepseekVl2Family(DeepseekV2Family):
         refuse_template_features(chat)
         tiled = len(chat.images) <= _MOST_IMAGES_TILED
         fillings = (self._views(image, tiled and not image.sizing.low_detail) for image in chat.images)
-        return fill_slots(chat, self._encode_turns(chat), {self._slot}, fillings, self.context_length)
+        return fill_placeholders(chat, self._encode_turns(chat), {self._placeholder}, fillings, self.context_length)
 
     def _encode_turns(self, chat: Chat) -> list[int]:
         """The makers tokenize each piece by itself, and put a message's images before its text."""
@@ -85,7 +87,7 @@ class DeepseekVl2Family(DeepseekV2Family):
             if turn.role == "user":
                 body = "".join(escape(part) if isinstance(part, str) else "<image>\n" for part in turn.parts).strip()
                 first, *others = f"<|User|>: {body}\n\n<|Assistant|>:".split("<image>")
-                ids += encode(first) + [token for piece in others for token in (self._slot, *encode(piece))]
+                ids += encode(first) + [token for piece in others for token in (self._placeholder, *encode(piece))]
             elif turn.media:
                 raise InvalidRequest(NO_PLACE, turn.media[0].where)
             elif turn is turns[-1]:
@@ -117,9 +119,12 @@ class DeepseekVl2Family(DeepseekV2Family):
         return pixels_of(ImageOps.pad(image, size, color=tuple(int(level * 255) for level in self._mean)))
 
     def read_grounding(self, text: str, picture_size: Size) -> Mapping[str, Any] | None:
-        return read_deepseek_boxes(text, picture_size)
+        return read_boxes(text, picture_size)
 
-    def missing_batched_feature(self) -> str | None:
+    def own_architecture(self) -> Architecture:
+        return DeepseekV2(self.text_config, self.context_length, vl=True)
+
+    def missing_encoder_feature(self) -> str | None:
         assumed = [
             (self.config, "tile_tag", "2D"),
             (self.config, "global_view_pos", "head"),
@@ -129,11 +134,8 @@ class DeepseekVl2Family(DeepseekV2Family):
         for config, key, value in assumed:
             if getattr(config, key, value) != value:
                 return f"{key} = {getattr(config, key)}"
-        return super().missing_batched_feature()
+        return None
 
-    def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
-        encoder = DeepseekVl2Encoder(self.config.vision_config, self.config.projector_config, weights, kernels)
-        decoder = deepseek.load_decoder(self.text_config, weights.under("language"), kernels, vl=True)
-        return BatchedModel(
-            decoder, lambda views: encoder(*(normalised(x, self._mean, self._deviation) for x in views))
-        )
+    def load_encoder(self, weights: Weights, backend: Backend) -> MediaEncoder:
+        encoder = DeepseekVl2Encoder(self.config.vision_config, self.config.projector_config, weights, backend)
+        return lambda views: encoder(*(normalised(x, self._mean, self._deviation) for x in views))

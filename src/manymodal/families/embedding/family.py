@@ -15,10 +15,13 @@ from manymodal.core.engine import Engine
 from manymodal.core.errors import InputTooLong, InvalidRequest, LoadError
 from manymodal.core.events import Usage
 from manymodal.core.sampling import Sampling
-from manymodal.families.base import Specialist
-from manymodal.families.chat import Description, FamilyOptions
+from manymodal.families.base import BaseFamily, Description, FamilyOptions
 from manymodal.families.embedding.bert import first_position
 from manymodal.families.embedding.recipe import check_modules, encoder_settings, read_recipe
+from manymodal.tokenizing.tokenizer import Tokenizer
+
+# Heads for other tasks than embedding.
+UNUSED_TENSORS = (r"(^|\.)pooler\.", r"^lm_head\.")
 
 _NO_LIMIT = 1 << 24  # transformers writes a huge number where a tokenizer has none
 _CONTEXT_IF_UNSTATED = 512
@@ -28,9 +31,12 @@ def _read_config(checkpoint: Checkpoint) -> Any:
     return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
 
 
-class EmbeddingFamily(Specialist[EmbeddingRequest, EmbeddingPrompt]):
+class EmbeddingFamily(BaseFamily[EmbeddingRequest, EmbeddingPrompt, Embedded]):
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
         super().__init__(checkpoint, options)
+        self.context_length, self.input_kinds, self.tasks = self.describe(checkpoint, options.max_model_len)
+        self.tokenizer = Tokenizer.load(checkpoint)
+        self.vocabulary = checkpoint.config.get("vocab_size") or len(self.tokenizer.pretrained)
         self.config = _read_config(checkpoint)
         self.recipe = recipe = read_recipe(checkpoint, self.config.get_text_config().hidden_size)
         backend = self.tokenizer.backend
@@ -73,10 +79,15 @@ class EmbeddingFamily(Specialist[EmbeddingRequest, EmbeddingPrompt]):
             dimensions=request.dimensions,
         )
 
-    async def build_streaming_iter(self, engine: Engine, inputs: EmbeddingPrompt) -> AsyncGenerator[Embedded, None]:
-        async with aclosing(engine.generate(inputs, Sampling(max_tokens=0))) as outputs:
+    def build_generate_kwargs(self, request: EmbeddingRequest, prompt: EmbeddingPrompt) -> Sampling:
+        return Sampling(max_tokens=0)
+
+    async def build_streaming_iter(
+        self, engine: Engine, prompt: EmbeddingPrompt, sampling: Sampling
+    ) -> AsyncGenerator[Embedded, None]:
+        async with aclosing(engine.generate(prompt, sampling)) as outputs:
             async for output in outputs:
-                yield Embedded(cast(EmbeddingOutput, output).vectors, Usage(len(inputs.token_ids)))
+                yield Embedded(cast(EmbeddingOutput, output).vectors, Usage(len(prompt.token_ids)))
 
     def _ids(self, given: str | Sequence[int], where: str, unpooled: int) -> Sequence[int]:
         limit = self.context_length

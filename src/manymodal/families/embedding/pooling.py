@@ -39,7 +39,7 @@ ACTIVATIONS: Mapping[str, Transform] = {
 
 
 @dataclass(frozen=True)
-class Step:
+class PostPooling:
     """A Dense, LayerNorm or Normalize module that follows the pooling."""
 
     kind: str
@@ -51,7 +51,7 @@ class Step:
     residual: bool = False
 
 
-def _load_step(step: Step, device: torch.device) -> Transform:
+def _load_step(step: PostPooling, device: torch.device) -> Transform:
     if step.kind == "Normalize":
         return F.normalize
     if (path := step.folder / "model.safetensors").is_file():
@@ -81,7 +81,7 @@ def _load_step(step: Step, device: torch.device) -> Transform:
 
 
 class Pooler:
-    def __init__(self, poolings: Sequence[str], steps: Sequence[Step], device: torch.device) -> None:
+    def __init__(self, poolings: Sequence[str], steps: Sequence[PostPooling], device: torch.device) -> None:
         self._poolings = [POOLINGS[name] for name in poolings]
         self._steps = [_load_step(step, device) for step in steps]
 

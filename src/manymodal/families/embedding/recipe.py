@@ -5,7 +5,7 @@ from typing import Any
 
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
-from manymodal.families.embedding.pooling import ACTIVATIONS, POOLINGS, Step
+from manymodal.families.embedding.pooling import ACTIVATIONS, POOLINGS, PostPooling
 
 # The older spelling, in the order in which the results are joined.
 _POOLING_FLAGS = {
@@ -27,7 +27,7 @@ _USUAL_SETTINGS = {
 @dataclass(frozen=True)
 class Recipe:
     poolings: tuple[str, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[PostPooling, ...]
     width: int  # of the vectors that are served
     lower_case: bool
     prompt: str  # goes before every text
@@ -112,13 +112,13 @@ def _poolings(config: dict[str, Any]) -> tuple[str, ...]:
     return modes
 
 
-def _step(checkpoint: Checkpoint, module: dict[str, Any], width: int) -> Step:
+def _step(checkpoint: Checkpoint, module: dict[str, Any], width: int) -> PostPooling:
     kind, config = _kind(module), _config_of(checkpoint, module)
     folder = checkpoint.folder / module.get("path", "")
     if kind != "Dense":
-        return Step(kind, folder, width, width)
+        return PostPooling(kind, folder, width, width)
     activation = config.get("activation_function", "torch.nn.Tanh")
     if not activation.startswith("torch.") or (name := activation.rpartition(".")[2]) not in ACTIVATIONS:
         raise LoadError(f"The activation {activation} in {folder.name} is not supported.")
     bias, residual = config.get("bias", True), config.get("use_residual", False)
-    return Step(kind, folder, width, config["out_features"], bias, name, residual)
+    return PostPooling(kind, folder, width, config["out_features"], bias, name, residual)

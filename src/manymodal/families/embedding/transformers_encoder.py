@@ -1,7 +1,6 @@
 """Any text encoder that transformers has, for the architectures that our kernels lack."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,19 +8,21 @@ import transformers
 from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES
 
+from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
+from manymodal.families.embedding.family import UNUSED_TENSORS
 from manymodal.layers.pretrained import load_pretrained
 
 _SHORTEST_SHARE = 0.75  # of the longest input that it is padded to
 
 
-class StockEncoder:
-    def __init__(self, folder: Path, config: Any, device: torch.device, dtype: torch.dtype) -> None:
+class TransformersEncoder:
+    def __init__(self, checkpoint: Checkpoint, config: Any, device: torch.device, dtype: torch.dtype) -> None:
         if getattr(config, "position_embedding_type", "absolute") != "absolute" and "bert" in config.model_type:
             raise LoadError(f"transformers cannot run {config.position_embedding_type} positions in this model.")
         has_own_class = config.model_type in MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES
         kind = transformers.AutoModelForTextEncoding if has_own_class else transformers.AutoModel
-        self._model = load_pretrained(kind, folder, unused=("pooler.",), dtype=dtype, device_map=device)
+        self._model = load_pretrained(kind, checkpoint, unused=UNUSED_TENSORS, dtype=dtype, device_map=device)
         self._model.config.use_cache = False
         self._padding = getattr(config, "pad_token_id", None) or 0
         self([[self._padding + 1]])  # a model that needs more than text fails now, rather than at every request

@@ -15,7 +15,8 @@ from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import InvalidRequest, Unsupported
 from manymodal.core.prompt import MediaSpan, Prompt
 from manymodal.core.request import Chat
-from manymodal.families.chat import Family, FamilyOptions
+from manymodal.families.base import FamilyOptions
+from manymodal.families.chat import Family
 from manymodal.families.image_text.processor import load_processor
 from manymodal.media.images import decode_image
 
@@ -65,16 +66,16 @@ class ImageTextFamily(Family):
         """A model with no chat template, such as PaliGemma, takes pictures and one text."""
         if len(chat.messages) > 1 or chat.messages[0].role != "user":
             raise Unsupported("This model has no chat template, so it takes a single user message.", "messages")
-        text, slot = (
+        text, placeholder = (
             self.controls.escape(chat.messages[0].text),
             str(getattr(self._processor, "image_token", None) or ""),
         )
         # Some processors add the placeholders themselves, and the others expect them in the text.
         with contextlib.suppress(InvalidRequest):
             inputs = self._process(text, images)
-            if not slot or self._processor.tokenizer.convert_tokens_to_ids(slot) in inputs["input_ids"]:
+            if not placeholder or self._processor.tokenizer.convert_tokens_to_ids(placeholder) in inputs["input_ids"]:
                 return inputs
-        return self._process(slot * len(images) + text, images)
+        return self._process(placeholder * len(images) + text, images)
 
     def _process(self, rendered: str, images: list[Image.Image]) -> dict[str, Any]:
         bos = self._processor.tokenizer.bos_token

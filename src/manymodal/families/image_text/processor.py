@@ -22,7 +22,7 @@ def load_processor(folder: Path) -> Any:
 def _without_video(kind: Any) -> Any:
     """Every video processor needs torchvision, which images do not."""
 
-    class WithEmptyVideoSlot(kind):  # type: ignore[misc]
+    class WithNoVideoPart(kind):  # type: ignore[misc]
         def check_argument_for_proper_class(self, name: str, argument: Any) -> Any:
             return None if name == _VIDEO else super().check_argument_for_proper_class(name, argument)
 
@@ -33,6 +33,6 @@ def _without_video(kind: Any) -> Any:
 
         @classmethod
         def from_dict(cls, parts: dict[str, Any], **options: Any) -> Any:
-            return WithEmptyVideoSlot.from_dict(parts | {_VIDEO: None}, **options)
+            return WithNoVideoPart.from_dict(parts | {_VIDEO: None}, **options)
 
     return Loader

@@ -1,44 +1,60 @@
 """The first Qwen's decoder: Llama's maths under GPT-2's names."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from manymodal.backends.ops import Attention, Heads, Kernels
-from manymodal.layers.attention import DenseFeedForward, GroupedQueryAttention, Layer
+from manymodal.backends.cache import CacheSpec
+from manymodal.backends.ops import Attention, Backend, Heads
+from manymodal.backends.rope import Rope
+from manymodal.layers.attention import SelfAttention
 from manymodal.layers.decoder import Decoder
-from manymodal.layers.rotary import Rotary, plain_frequencies
+from manymodal.layers.mlp import Mlp
+from manymodal.layers.model import Architecture, MediaEncoder
+from manymodal.layers.norm import rms_norm
+from manymodal.layers.residual import Layer
+from manymodal.layers.rotary import plain_frequencies
 from manymodal.weights.store import Weights
 
 
-def _load_layer(config: Any, weights: Weights, kernels: Kernels) -> Layer:
-    width, inner, eps = config.hidden_size, config.intermediate_size // 2, config.layer_norm_epsilon
-    heads = Heads(config.num_attention_heads, config.num_attention_heads, config.kv_channels)
-    bias = not config.no_bias
-    return Layer(
-        GroupedQueryAttention(
-            weights.rms_norm("ln_1", width, eps),
-            kernels.matrix(*weights.linear({"attn.c_attn": heads.qkv_width}, width, bias=True)),
-            Attention(heads, scale=heads.size**-0.5),
-            kernels.matrix(*weights.linear({"attn.c_proj": width}, heads.query * heads.size, bias=bias)),
-        ),
-        DenseFeedForward(
-            weights.rms_norm("ln_2", width, eps),
-            kernels.matrix(*weights.linear({"mlp.w2": inner, "mlp.w1": inner}, width, bias=bias), "swiglu"),
-            kernels.matrix(*weights.linear({"mlp.c_proj": width}, inner, bias=bias)),
-        ),
-    )
+class Qwen1(Architecture):
+    def __init__(self, config: Any) -> None:
+        self._config = config
+        heads = Heads(config.num_attention_heads, config.num_attention_heads, config.kv_channels)
+        frequencies = plain_frequencies(config.rotary_emb_base, int(config.kv_channels * config.rotary_pct))
+        rope = Rope(frequencies, logn_length=config.seq_length if config.use_logn_attn else None)
+        self._attention = Attention(heads, heads.size**-0.5, rope=rope)
 
+    def missing_feature(self) -> str | None:
+        return "Qwen-VL's vision tower" if hasattr(self._config, "visual") else None
 
-def load_decoder(config: Any, weights: Weights, kernels: Kernels) -> Decoder:
-    stack, shape = weights.under("transformer"), (config.vocab_size, config.hidden_size)
-    frequencies = plain_frequencies(config.rotary_emb_base, int(config.kv_channels * config.rotary_pct))
-    return Decoder(
-        kernels,
-        embedding=kernels.unquantized().matrix(stack.tensor("wte.weight", *shape)),
-        rotary=Rotary(frequencies.to(kernels.device), logn_length=config.seq_length if config.use_logn_attn else None),
-        layers=[
-            _load_layer(config, stack.under(f"h.{index}"), kernels.for_layer(index))
-            for index in range(config.num_hidden_layers)
-        ],
-        final_norm=stack.rms_norm("ln_f", config.hidden_size, config.layer_norm_epsilon),
-        head=kernels.for_head().matrix(weights.tensor("lm_head.weight", *shape)),
-    )
+    def cache_specs(self) -> Sequence[CacheSpec]:
+        return [self._attention.cache_spec] * self._config.num_hidden_layers
+
+    def load(self, weights: Weights, backend: Backend, encoder: MediaEncoder | None = None) -> Decoder:
+        config, body = self._config, weights.under("transformer")
+        shape = (config.vocab_size, config.hidden_size)
+        return Decoder(
+            backend,
+            encoder,
+            embedding=backend.matrix(body.matrix("wte", *shape), role="exact"),
+            layers=[self._layer(body.under(f"h.{index}"), backend) for index in range(config.num_hidden_layers)],
+            final_norm=rms_norm(body, "ln_f", config.hidden_size, config.layer_norm_epsilon),
+            head=backend.matrix(weights.matrix("lm_head", *shape), role="head"),
+        )
+
+    def _layer(self, weights: Weights, backend: Backend) -> Layer:
+        config, heads, bias = self._config, self._attention.heads, not self._config.no_bias
+        width, inner, eps = config.hidden_size, config.intermediate_size // 2, config.layer_norm_epsilon
+        return Layer(
+            SelfAttention(
+                rms_norm(weights, "ln_1", width, eps),
+                backend.matrix(*weights.linear({"attn.c_attn": heads.qkv_width}, width, bias=True)),
+                self._attention,
+                backend.matrix(*weights.linear({"attn.c_proj": width}, heads.query * heads.size, bias=bias)),
+            ),
+            Mlp(
+                rms_norm(weights, "ln_2", width, eps),
+                backend.matrix(*weights.linear({"mlp.w2": inner, "mlp.w1": inner}, width, bias=bias), "swiglu"),
+                backend.matrix(*weights.linear({"mlp.c_proj": width}, inner, bias=bias)),
+            ),
+        )

@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any
 
-from manymodal.backends.ops import Kernels
 from manymodal.core.checkpoint import ConfigValues
 from manymodal.core.engine import Engine
 from manymodal.core.errors import Unsupported
@@ -14,8 +13,8 @@ from manymodal.core.prompt import Prompt
 from manymodal.core.request import Chat, Request
 from manymodal.core.sampling import Sampling
 from manymodal.families.chat import Family
-from manymodal.families.qwen1 import decoder as qwen1
-from manymodal.layers.decoder import BatchedModel
+from manymodal.families.qwen1.decoder import Qwen1
+from manymodal.layers.model import Architecture
 from manymodal.parsing.calls.reader import react_for
 from manymodal.parsing.calls.syntax import CallSyntax
 from manymodal.parsing.events import trimmed
@@ -23,7 +22,6 @@ from manymodal.prompting.own_format import refuse_template_features
 from manymodal.prompting.react import Exchange, fold, with_instruction
 from manymodal.tokenizing.tiktoken_file import load_tiktoken, split_pattern
 from manymodal.tokenizing.tokenizer import Tokenizer
-from manymodal.weights.store import Weights
 
 _START, _END = "<|im_start|>", "<|im_end|>"
 _SPECIALS = ["<|endoftext|>", _START, _END, *(f"<|extra_{index}|>" for index in range(205))]
@@ -118,11 +116,5 @@ class Qwen1Family(Family):
         text = f"{_END}\n".join(f"{_START}{role}\n{self.controls.escape(content)}" for role, content in turns)
         return Prompt(self.controls.encode(text))
 
-    def cached_values_per_token(self) -> int:
-        return 2 * self.config.num_hidden_layers * self.config.num_attention_heads * self.config.kv_channels
-
-    def missing_batched_feature(self) -> str | None:
-        return "Qwen-VL's vision tower" if "visual" in self.checkpoint.config else None
-
-    def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
-        return BatchedModel(qwen1.load_decoder(self.config, weights, kernels))
+    def own_architecture(self) -> Architecture:
+        return Qwen1(self.config)

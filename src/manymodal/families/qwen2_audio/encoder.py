@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from manymodal.backends.ops import Kernels
+from manymodal.backends.ops import Backend
 from manymodal.layers.audio_tower import WhisperTower
 from manymodal.layers.vit import Projection
 from manymodal.weights.store import Weights
@@ -15,14 +15,14 @@ def token_count(frames: int) -> int:
 
 
 class Qwen2AudioEncoder:
-    def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, config: Any, weights: Weights, backend: Backend) -> None:
         audio, width = config.audio_config, config.text_config.hidden_size
-        self._tower = WhisperTower(audio, weights.under("audio_tower"), kernels)
+        self._tower = WhisperTower(audio, weights.under("audio_tower"), backend)
         out = weights.linear({"multi_modal_projector.linear": width}, audio.d_model, bias=True)
-        self._project = Projection(kernels, (self._tower.final_norm, kernels.matrix(*out)))
+        self._project = Projection(backend, (self._tower.final_norm, backend.matrix(*out)))
 
     def __call__(self, features: Tensor, frames: int) -> Tensor:
         """`features` is [mel bins, a whole window], of which the clip fills the first `frames`."""
-        heard = features[:, : frames + 2].T  # the convolutions reach two frames into the silence
-        hidden = self._tower(heard, (frames + 1) // 2)
+        covered = features[:, : frames + 2].T  # the convolutions reach two frames into the silence
+        hidden = self._tower(covered, (frames + 1) // 2)
         return self._project(hidden[: 2 * token_count(frames)].unflatten(0, (-1, 2)).mean(1))

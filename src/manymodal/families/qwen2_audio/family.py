@@ -8,18 +8,19 @@ import torch
 import transformers
 from torch import Tensor
 
-from manymodal.backends.ops import Kernels
+from manymodal.backends.ops import Backend
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import InvalidRequest
 from manymodal.core.prompt import MediaInput, MediaSpan, Prompt
 from manymodal.core.request import AudioPart, Chat
-from manymodal.families.chat import Family, FamilyOptions
+from manymodal.families.base import FamilyOptions
+from manymodal.families.chat import Family
 from manymodal.families.qwen2_audio.encoder import Qwen2AudioEncoder, token_count
-from manymodal.layers import llama
-from manymodal.layers.decoder import BatchedModel
+from manymodal.layers.llama import Llama
+from manymodal.layers.model import Architecture, MediaEncoder
 from manymodal.layers.vit import missing_activation
 from manymodal.media.audio import decode_audio
-from manymodal.prompting.placeholders import Filling, Piece, fill_slots
+from manymodal.prompting.placeholders import Filling, Piece, fill_placeholders
 from manymodal.weights.store import Weights
 
 _FEWEST_FRAMES = 7  # two tokens
@@ -42,14 +43,16 @@ class Qwen2AudioFamily(Family):
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
         super().__init__(checkpoint, options)
         self._extractor = transformers.WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
-        self._slot = self.controls.id_of("<|AUDIO|>")
+        self._placeholder = self.controls.id_of("<|AUDIO|>")
 
     def template_sources(self) -> dict[str, str]:
         return {"default": _TEMPLATE}
 
     def build_chat(self, chat: Chat) -> Prompt:
         clips = (self._windows(cast(AudioPart, part)) for part in chat.media)
-        return fill_slots(chat, self.controls.encode(self.render(chat)), {self._slot}, clips, self.context_length)
+        return fill_placeholders(
+            chat, self.controls.encode(self.render(chat)), {self._placeholder}, clips, self.context_length
+        )
 
     def _windows(self, part: AudioPart) -> Filling:
         rate, hop, window = self._extractor.sampling_rate, self._extractor.hop_length, self._extractor.n_samples
@@ -68,16 +71,17 @@ class Qwen2AudioFamily(Family):
         windows = zip(clip.tensors, clip.facts, strict=True)
         return Filling(clip.key, [Piece(token_count(frames), (features, frames)) for features, frames in windows])
 
-    def missing_batched_feature(self) -> str | None:
-        in_tower = missing_activation(self.config.audio_config.activation_function)
-        return in_tower or llama.missing_feature(self.text_config, self.context_length)
-
-    def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
-        encoder, tied = Qwen2AudioEncoder(self.config, weights, kernels), self.text_config.tie_word_embeddings
-        decoder = llama.load_decoder(
-            self.text_config, weights.under("language_model"), kernels, body="model", tied=tied
+    def own_architecture(self) -> Architecture:
+        return Llama(
+            self.text_config, self.context_length, bodies=("language_model.model",), head="language_model.lm_head"
         )
-        return BatchedModel(decoder, lambda window: encoder(*window))
+
+    def missing_encoder_feature(self) -> str | None:
+        return missing_activation(self.config.audio_config.activation_function)
+
+    def load_encoder(self, weights: Weights, backend: Backend) -> MediaEncoder:
+        encoder = Qwen2AudioEncoder(self.config, weights, backend)
+        return lambda window: encoder(*window)
 
     def reference_media_inputs(self, prompt: Prompt) -> Mapping[str, Any]:
         windows = [_model_inputs(span) for span in prompt.media]

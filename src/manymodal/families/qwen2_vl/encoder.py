@@ -3,10 +3,13 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from manymodal.backends.ops import Kernels, Rotation
+from manymodal.backends.ops import Backend
 from manymodal.backends.plain.norms import apply_norm, place_norm
+from manymodal.backends.rope import Rope
+from manymodal.layers.norm import layer_norm
 from manymodal.layers.rotary import plain_frequencies
 from manymodal.layers.vit import ACTIVATIONS, LayerNames, LayerShape, Projection, Stack, load_layer, squares
 from manymodal.weights.store import Weights
@@ -28,28 +31,29 @@ def patches_of(frames: Tensor, vision: Any) -> Tensor:
 
 
 class Qwen2VlEncoder:
-    def __init__(self, vision: Any, weights: Weights, kernels: Kernels) -> None:
-        self._vision, self._device = vision, kernels.device
+    def __init__(self, vision: Any, weights: Weights, backend: Backend) -> None:
+        self._vision = vision
         width, patch = vision.embed_dim, vision.patch_size
-        filters = weights.tensor("patch_embed.proj.weight", width, 3, vision.temporal_patch_size, patch, patch)
-        self._embed = Projection(kernels, kernels.matrix(filters.flatten(1)))
-        self._frequencies = plain_frequencies(_ROPE_BASE, width // vision.num_heads // 2)
-        shape = LayerShape(width, int(width * vision.mlp_ratio), vision.num_heads, _EPS, ACTIVATIONS[vision.hidden_act])
+        filters = weights.matrix("patch_embed.proj", width, 3, vision.temporal_patch_size, patch, patch)
+        self._embed = Projection(backend, backend.matrix(filters))
+        frequencies = plain_frequencies(_ROPE_BASE, width // vision.num_heads // 2)
+        rope = Rope(frequencies.repeat(2), axes=torch.tensor([1, 2]).repeat_interleave(len(frequencies)))
+        inner, activation = int(width * vision.mlp_ratio), ACTIVATIONS[vision.hidden_act]
+        shape = LayerShape(width, inner, vision.num_heads, _EPS, activation, rope)
         layers = (weights.under(f"blocks.{index}") for index in range(vision.depth))
-        self._stack = Stack(kernels, [load_layer(shape, LayerNames(), layer, kernels) for layer in layers])
+        self._stack = Stack(backend, [load_layer(shape, LayerNames(), layer, backend) for layer in layers])
 
         self._merged = merged = width * vision.spatial_merge_size**2
-        self._final_norm = place_norm(weights.layer_norm("merger.ln_q", width, _EPS), kernels.device)
+        self._final_norm = place_norm(layer_norm(weights, "merger.ln_q", width, _EPS), backend.device)
         self._project = Projection(
-            kernels,
-            kernels.matrix(*weights.linear({"merger.mlp.0": merged}, merged, bias=True), "gelu"),
-            kernels.matrix(*weights.linear({"merger.mlp.2": vision.hidden_size}, merged, bias=True)),
+            backend,
+            backend.matrix(*weights.linear({"merger.mlp.0": merged}, merged, bias=True), "gelu"),
+            backend.matrix(*weights.linear({"merger.mlp.2": vision.hidden_size}, merged, bias=True)),
         )
 
     def __call__(self, frames: Tensor) -> Tensor:
         rows, columns = (torch.arange(side // self._vision.patch_size) for side in frames.shape[2:])
         places = torch.stack(torch.meshgrid(rows, columns, indexing="ij"), dim=-1)
-        angles = _in_merge_order(places, self._vision.spatial_merge_size)[..., None] * self._frequencies
-        angles = angles.flatten(1).to(self._device)
-        hidden = self._stack(self._embed(patches_of(frames, self._vision)), Rotation(angles.cos(), angles.sin()))
+        positions = F.pad(_in_merge_order(places, self._vision.spatial_merge_size), (1, 0))  # all at time 0
+        hidden = self._stack(self._embed(patches_of(frames, self._vision)), positions)
         return self._project(apply_norm(hidden, self._final_norm).reshape(-1, self._merged))

@@ -10,20 +10,22 @@ import transformers
 from pydantic import Field
 from torch import Tensor
 
-from manymodal.backends.ops import Kernels
+from manymodal.backends.ops import Backend
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.prompt import MediaInput, MediaSpan, Position, Prompt
 from manymodal.core.request import Chat, ImagePart, Request, VideoPart
 from manymodal.core.sampling import Sampling
-from manymodal.families.chat import Family, FamilyOptions, ModelOptions
+from manymodal.families.base import FamilyOptions
+from manymodal.families.chat import Family, ModelOptions
+from manymodal.families.qwen2_vl.boxes import read_boxes
 from manymodal.families.qwen2_vl.encoder import Qwen2VlEncoder, patches_of
 from manymodal.families.qwen2_vl.frames import Bounds, FrameSizer
-from manymodal.layers import llama
-from manymodal.layers.decoder import BatchedModel
+from manymodal.layers.llama import Llama
+from manymodal.layers.model import Architecture, MediaEncoder
 from manymodal.layers.vit import missing_activation
 from manymodal.media.images import normalised
-from manymodal.parsing.grounding import Size, read_qwen_boxes
-from manymodal.prompting.placeholders import Filling, Piece, fill_slots
+from manymodal.parsing.grounding import Size
+from manymodal.prompting.placeholders import Filling, Piece, fill_placeholders
 from manymodal.weights.store import Weights
 
 
@@ -62,9 +64,9 @@ class Qwen2VlFamily(Family):
         self._sizer = FrameSizer(self.media, self._side, vision.temporal_patch_size, default, cap, self.context_length)
 
     def build_chat(self, chat: Chat) -> Prompt:
-        slots = {self.config.image_token_id, self.config.video_token_id}
+        placeholders = {self.config.image_token_id, self.config.video_token_id}
         ids = self.controls.encode(self.render(chat))
-        prompt = fill_slots(chat, ids, slots, self._fillings(chat), self.context_length)
+        prompt = fill_placeholders(chat, ids, placeholders, self._fillings(chat), self.context_length)
         return replace(prompt, positions=self._positions(prompt)) if prompt.media else prompt
 
     def build_generate_kwargs(self, request: Request, prompt: Prompt) -> Sampling:
@@ -113,20 +115,19 @@ class Qwen2VlFamily(Family):
         return normalised(frames, self._mean, self._deviation)
 
     def read_grounding(self, text: str, picture_size: Size) -> Mapping[str, Any] | None:
-        return read_qwen_boxes(text, picture_size)
+        return read_boxes(text, picture_size)
 
-    def missing_batched_feature(self) -> str | None:
-        in_tower = missing_activation(self.config.vision_config.hidden_act)
-        return in_tower or llama.missing_feature(self.text_config, self.context_length)
+    def own_architecture(self) -> Architecture:
+        bodies = ("model", "model.language_model")  # some releases of transformers save it nested
+        return Llama(self.text_config, self.context_length, bodies=bodies, tied=self.config.tie_word_embeddings)
 
-    def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
-        nested = "model.language_model.norm.weight" in weights  # as some releases of transformers save it
-        encoder = Qwen2VlEncoder(
-            self.config.vision_config, weights.under("model.visual" if nested else "visual"), kernels
-        )
-        body, tied = "model.language_model" if nested else "model", self.config.tie_word_embeddings
-        decoder = llama.load_decoder(self.text_config, weights, kernels, body=body, tied=tied)
-        return BatchedModel(decoder, lambda frames: encoder(self._normalised(frames)))
+    def missing_encoder_feature(self) -> str | None:
+        return missing_activation(self.config.vision_config.hidden_act)
+
+    def load_encoder(self, weights: Weights, backend: Backend) -> MediaEncoder:
+        tower = "model.visual" if "model.language_model.norm.weight" in weights else "visual"
+        encoder = Qwen2VlEncoder(self.config.vision_config, weights.under(tower), backend)
+        return lambda frames: encoder(self._normalised(frames))
 
     def reference_media_inputs(self, prompt: Prompt) -> Mapping[str, Any]:
         ids, parts = torch.tensor([prompt.token_ids]), self.vllm_media(prompt)

@@ -8,34 +8,35 @@ import torch
 import transformers
 from torch import Tensor
 
-from manymodal.backends.ops import Kernels
+from manymodal.backends.ops import Backend
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import ContextLengthExceeded, InvalidRequest
 from manymodal.core.prompt import MediaInput, MediaSpan, Prompt
 from manymodal.core.request import Chat, ImagePart
-from manymodal.families.chat import Family, FamilyOptions
+from manymodal.families.base import FamilyOptions
+from manymodal.families.chat import Family
 from manymodal.families.smolvlm.encoder import SmolVlmEncoder
-from manymodal.layers import llama
-from manymodal.layers.decoder import BatchedModel
+from manymodal.layers.llama import Llama
+from manymodal.layers.model import Architecture, MediaEncoder
 from manymodal.layers.vit import missing_activation
 from manymodal.media.images import decode_image, normalised
 from manymodal.media.loader import Prepared
-from manymodal.prompting.placeholders import NO_PLACE, Filling, Piece, fill_slots
+from manymodal.prompting.placeholders import NO_PLACE, Filling, Piece, fill_placeholders
 from manymodal.weights.store import Weights
 
-_SLOT = "<image>"
+_PLACEHOLDER = "<image>"
 _FRAME = "<fake_token_around_image>"
 
 Grid = tuple[int, int]
 
 
 def _spelling(rows: int, columns: int) -> str:
-    """A slot for each tile of the grid, then one for the whole picture."""
+    """A placeholder for each tile of the grid, then one for the whole picture."""
     grid = "".join(
-        "".join(f"{_FRAME}<row_{row + 1}_col_{column + 1}>{_SLOT}" for column in range(columns)) + "\n"
+        "".join(f"{_FRAME}<row_{row + 1}_col_{column + 1}>{_PLACEHOLDER}" for column in range(columns)) + "\n"
         for row in range(rows)
     )
-    return (grid and grid + "\n") + f"{_FRAME}<global-img>{_SLOT}{_FRAME}"
+    return (grid and grid + "\n") + f"{_FRAME}<global-img>{_PLACEHOLDER}{_FRAME}"
 
 
 class SmolVlmFamily(Family):
@@ -51,7 +52,7 @@ class SmolVlmFamily(Family):
         self._tokens_per_tile = side**2
 
     def build_chat(self, chat: Chat) -> Prompt:
-        text, *after_each = self.render(chat).split(_SLOT)
+        text, *after_each = self.render(chat).split(_PLACEHOLDER)
         if len(after_each) != len(chat.images):
             raise InvalidRequest(NO_PLACE, "messages")
         tiles: list[Filling] = []
@@ -62,7 +63,9 @@ class SmolVlmFamily(Family):
             if (tokens := len(tiles) * self._tokens_per_tile) > self.context_length:
                 raise ContextLengthExceeded(self.context_length, tokens, "messages", exact=False)
             text += _spelling(*picture.facts) + after
-        return fill_slots(chat, self.controls.encode(text), {self.config.image_token_id}, tiles, self.context_length)
+        return fill_placeholders(
+            chat, self.controls.encode(text), {self.config.image_token_id}, tiles, self.context_length
+        )
 
     def _cut_into_tiles(self, part: ImagePart) -> Prepared[Grid]:
         def prepare(data: bytes) -> tuple[list[Tensor], Grid]:
@@ -81,16 +84,19 @@ class SmolVlmFamily(Family):
     def _normalised(self, tile: Tensor) -> Tensor:
         return normalised(tile, self._processor.image_mean, self._processor.image_std)
 
-    def missing_batched_feature(self) -> str | None:
+    def own_architecture(self) -> Architecture:
+        tied = self.config.tie_word_embeddings
+        return Llama(self.text_config, self.context_length, bodies=("model.text_model",), tied=tied)
+
+    def missing_encoder_feature(self) -> str | None:
         vision = self.config.vision_config
         if vision.image_size != self._tile_size:
             return "tiles of another size than the vision tower's"
-        return missing_activation(vision.hidden_act) or llama.missing_feature(self.text_config, self.context_length)
+        return missing_activation(vision.hidden_act)
 
-    def load_batched(self, weights: Weights, kernels: Kernels) -> BatchedModel:
-        encoder, tied = SmolVlmEncoder(self.config, weights.under("model"), kernels), self.config.tie_word_embeddings
-        decoder = llama.load_decoder(self.text_config, weights, kernels, body="model.text_model", tied=tied)
-        return BatchedModel(decoder, lambda tile: encoder(self._normalised(tile)))
+    def load_encoder(self, weights: Weights, backend: Backend) -> MediaEncoder:
+        encoder = SmolVlmEncoder(self.config, weights.under("model"), backend)
+        return lambda tile: encoder(self._normalised(tile))
 
     def reference_media_inputs(self, prompt: Prompt) -> Mapping[str, Any]:
         if not prompt.media:

@@ -6,21 +6,24 @@ from typing import Any
 import torch
 import transformers
 
-from manymodal.backends.ops import Kernels
+from manymodal.backends.ops import Backend
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.engine import Engine
 from manymodal.core.errors import InvalidRequest, LoadError, Unsupported
-from manymodal.core.speech import Heard, SpeechRequest
-from manymodal.core.tasks import Job
-from manymodal.families.base import Specialist
-from manymodal.families.chat import Description, FamilyOptions
-from manymodal.families.whisper.model import Spectrogram, WhisperDecoder, WhisperEncoder, WhisperModel
+from manymodal.core.sampling import Sampling
+from manymodal.core.speech import SpeechRequest, Transcribed
+from manymodal.core.tasks import Task
+from manymodal.families.base import BaseFamily, Description, FamilyOptions
+from manymodal.families.whisper.model import Spectrogram, WhisperDecoder, WhisperModel
 from manymodal.families.whisper.passage import RATE
-from manymodal.families.whisper.transcriber import Clip, Listener
+from manymodal.families.whisper.rules import TimestampRules
+from manymodal.families.whisper.transcriber import Clip, Transcriber
 from manymodal.families.whisper.vocabulary import Vocabulary
+from manymodal.layers.audio_tower import WhisperTower
 from manymodal.layers.vit import ACTIVATIONS
 from manymodal.media.audio import measure_recording, stream_recording
 from manymodal.media.pauses import cut_at_pauses
+from manymodal.tokenizing.tokenizer import Tokenizer
 from manymodal.weights.store import Weights
 
 _SMALLEST_MULTILINGUAL_VOCABULARY = 51_865
@@ -36,10 +39,12 @@ def _is_multilingual(checkpoint: Checkpoint) -> bool:
     return checkpoint.read_json("generation_config.json").get("is_multilingual", by_size)
 
 
-class WhisperFamily(Specialist[SpeechRequest, Clip]):
+class WhisperFamily(BaseFamily[SpeechRequest, Clip, Transcribed]):
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
         super().__init__(checkpoint, options)
+        self.context_length, self.input_kinds, self.tasks = self.describe(checkpoint, options.max_model_len)
         self.config = config = _read_config(checkpoint)
+        self.tokenizer, self.vocabulary = Tokenizer.load(checkpoint), config.vocab_size
         if config.activation_function not in ACTIVATIONS:
             raise LoadError(f"The activation {config.activation_function} is not supported.")
         self._extractor = extractor = transformers.WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
@@ -49,8 +54,8 @@ class WhisperFamily(Specialist[SpeechRequest, Clip]):
         self.control = Vocabulary(self.tokenizer, multilingual=_is_multilingual(checkpoint))
 
         generation = checkpoint.config | checkpoint.read_json("generation_config.json")
-        self.suppressed: list[int] = [i for i in generation.get("suppress_tokens") or () if 0 <= i < self.control.end]
-        self.latest_start: int = generation.get("max_initial_timestamp_index") or 50
+        self._suppressed = [i for i in generation.get("suppress_tokens") or () if 0 <= i < self.control.end]
+        self._latest_start: int = generation.get("max_initial_timestamp_index") or 50
         heads = generation.get("alignment_heads") or ()
         # A distilled model may still list its teacher's heads.
         fits = all(layer < config.decoder_layers and head < config.decoder_attention_heads for layer, head in heads)
@@ -61,8 +66,8 @@ class WhisperFamily(Specialist[SpeechRequest, Clip]):
         config = _read_config(checkpoint)
         # The turbo and distilled models, whose decoders are shallow, answer a request to translate with a transcript.
         translates = _is_multilingual(checkpoint) and 6 * config.decoder_layers > config.encoder_layers
-        jobs: tuple[Job, ...] = ("transcription", "translation") if translates else ("transcription",)
-        return Description(config.max_target_positions, ("audio",), jobs)
+        tasks: tuple[Task, ...] = ("transcription", "translation") if translates else ("transcription",)
+        return Description(config.max_target_positions, ("audio",), tasks)
 
     def build_inputs(self, request: SpeechRequest) -> Clip:
         language, context = self.control.language_code(request.language), self._context(request.prompt.strip())
@@ -71,18 +76,27 @@ class WhisperFamily(Specialist[SpeechRequest, Clip]):
             raise Unsupported(reason, "timestamp_granularities")
         duration = measure_recording(request.audio, "file")
         runs = cut_at_pauses(stream_recording(request.audio, "file", RATE), RATE, self._extractor.n_samples)
-        return Clip(request, runs, duration, language, context)
+        return Clip(context, request=request, runs=runs, duration=duration, language=language)
 
-    def build_streaming_iter(self, engine: Engine, inputs: Clip) -> AsyncGenerator[Heard, None]:
-        return Listener(inputs, engine, self.tokenizer, self.control).events()
+    def build_generate_kwargs(self, request: SpeechRequest, prompt: Clip) -> Sampling:
+        """For a window's first attempt."""
+        return Sampling(self.context_length, request.temperature, stop_token_ids=frozenset([self.control.end]))
 
-    def load(self, weights: Weights, kernels: Kernels, seats: int) -> WhisperModel:
-        extractor = self._extractor
+    def build_streaming_iter(
+        self, engine: Engine, prompt: Clip, sampling: Sampling
+    ) -> AsyncGenerator[Transcribed, None]:
+        return Transcriber(prompt, sampling, engine, self.tokenizer, self.control).events()
+
+    def load(self, weights: Weights, backend: Backend, sequences: int) -> WhisperModel:
+        extractor, control = self._extractor, self.control
         filters = torch.tensor(extractor.mel_filters, dtype=torch.float32).T
+        suppressed = torch.tensor(self._suppressed, dtype=torch.long)
         return WhisperModel(
+            backend,
             Spectrogram(filters, extractor.n_fft, extractor.hop_length, extractor.n_samples),
-            WhisperEncoder(self.config, weights.under("model.encoder"), kernels),
-            WhisperDecoder(self.config, weights, kernels, seats, self._aligning_heads),
+            WhisperTower(self.config, weights.under("model.encoder"), backend),
+            WhisperDecoder(self.config, weights, backend, sequences, self._aligning_heads),
+            TimestampRules(control.end, control.first_timestamp, control.no_speech, suppressed, self._latest_start),
         )
 
     def _context(self, prompt: str) -> list[int]:

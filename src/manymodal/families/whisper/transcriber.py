@@ -7,7 +7,7 @@ mistake from being copied through the rest.
 import asyncio
 import secrets
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import cast
@@ -17,8 +17,9 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 from manymodal.core.engine import Engine
 from manymodal.core.errors import GenerationFailed
 from manymodal.core.events import Usage
+from manymodal.core.prompt import Prompt
 from manymodal.core.sampling import Sampling
-from manymodal.core.speech import Heard, Samples, Segment, SpeechRequest, Window, WindowOutput, WindowPrompt
+from manymodal.core.speech import Samples, Segment, SpeechRequest, Transcribed, Window, WindowOutput, WindowPrompt
 from manymodal.families.whisper.passage import RATE, Passage
 from manymodal.families.whisper.segments import Attempt
 from manymodal.families.whisper.vocabulary import Vocabulary
@@ -32,29 +33,32 @@ _SHORTEST_TO_HALVE_SECONDS = 6
 _FEWEST_FRAMES = 10  # that can hold a word
 
 
-@dataclass(frozen=True)
-class Clip:
+@dataclass(frozen=True, kw_only=True)
+class Clip(Prompt):
+    """The token ids are those of the request's prompt, which every window is shown."""
+
     request: SpeechRequest
     runs: Iterator[Samples]  # decoded as they are asked for
     duration: float
     language: str | None
-    context: Sequence[int]
 
 
-class Listener:
-    def __init__(self, clip: Clip, engine: Engine, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
+class Transcriber:
+    def __init__(
+        self, clip: Clip, sampling: Sampling, engine: Engine, tokenizer: Tokenizer, vocabulary: Vocabulary
+    ) -> None:
         self._clip, self._engine, self._tokenizer, self._vocabulary = clip, engine, tokenizer, vocabulary
-        self._language = clip.language
+        self._sampling, self._language = sampling, clip.language
         self._detecting = asyncio.Lock()
         self._usage = Usage()
 
-    async def events(self) -> AsyncGenerator[Heard, None]:
+    async def events(self) -> AsyncGenerator[Transcribed, None]:
         pending: deque[tuple[asyncio.Task[list[Segment]], int]] = deque()
         passages = self._passages()
         try:
             while found := await asyncio.to_thread(next, passages, None):
                 passage, end = found
-                pending.append((asyncio.create_task(self._hear(passage)), end))
+                pending.append((asyncio.create_task(self._transcribe(passage)), end))
                 while pending and (pending[0][0].done() or len(pending) >= self._engine.choices_at_once):
                     yield await self._report(*pending.popleft())
             while pending:
@@ -70,29 +74,29 @@ class Listener:
         for samples in self._clip.runs:
             yield Passage.within(samples, position), (position := position + len(samples))
 
-    async def _report(self, work: asyncio.Task[list[Segment]], end: int) -> Heard:
+    async def _report(self, work: asyncio.Task[list[Segment]], end: int) -> Transcribed:
         segments = await work
         usage = replace(self._usage, audio_seconds=end / RATE)
-        return Heard(segments, LANGUAGES[self._written_language], self._clip.duration, usage)
+        return Transcribed(segments, LANGUAGES[self._written_language], self._clip.duration, usage)
 
     @property
     def _written_language(self) -> str:
-        return self._language if self._language and self._clip.request.job == "transcription" else "en"
+        return self._language if self._language and self._clip.request.task == "transcription" else "en"
 
-    async def _hear(self, passage: Passage | None, *, doubted: bool = False) -> list[Segment]:
+    async def _transcribe(self, passage: Passage | None, *, doubted: bool = False) -> list[Segment]:
         """A `doubted` passage is what the model left of a window, if it is faint or the model saw no more to come."""
         if passage is None:
             return []  # given silence, Whisper makes something up
         window = Window(passage.samples)
         language = await self._language_in(window)
-        attempt = await self._attempt(window, language, self._clip.request.temperature)
+        attempt = await self._attempt(window, language, self._sampling.temperature)
         if _is_not_speech(attempt, passage, doubted=doubted):
             return []
         if _is_stuck(attempt) and passage.seconds >= _SHORTEST_TO_HALVE_SECONDS:
             # Real repetition is heard rightly in shorter windows, where a warmer attempt would garble it.
             window.encoded = None
             first, second = await asyncio.to_thread(passage.halves)
-            return await self._hear(first) + await self._hear(second)
+            return await self._transcribe(first) + await self._transcribe(second)
         attempt = await self._best_of_warmer(attempt, window, language)
         window.encoded = None
 
@@ -112,7 +116,7 @@ class Listener:
         segments = await asyncio.to_thread(lambda: [attempt.segment(span, passage, spaced=spaced) for span in kept])
         if has_more:
             rest = await asyncio.to_thread(passage.rest_from, reached)
-            segments += await self._hear(rest, doubted=not (is_loud and attempt.says_more_follows))
+            segments += await self._transcribe(rest, doubted=not (is_loud and attempt.says_more_follows))
         return [segment for segment in segments if segment.text.strip()]
 
     async def _language_in(self, window: Window) -> str:
@@ -138,13 +142,10 @@ class Listener:
 
     async def _attempt(self, window: Window, language: str, temperature: float) -> Attempt:
         request = self._clip.request
-        ids, start = self._vocabulary.opening(self._clip.context, language, request.job)
-        sampling = Sampling(
-            self._engine.context_length - len(ids),
-            temperature,
-            seed=secrets.randbits(63) if request.temperature else round(10 * temperature),
-            stop_token_ids=frozenset([self._vocabulary.end]),
-        )
+        ids, start = self._vocabulary.opening(self._clip.token_ids, language, request.task)
+        seed = secrets.randbits(63) if self._sampling.temperature else round(10 * temperature)
+        room = self._sampling.max_tokens - len(ids)
+        sampling = replace(self._sampling, max_tokens=room, temperature=temperature, seed=seed)
         prompt = WindowPrompt(ids, window=window, start_index=start, keep_attention=request.time_words)
         return Attempt(await self._run(prompt, sampling), temperature, self._tokenizer, self._vocabulary)
 

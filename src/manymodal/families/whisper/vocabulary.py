@@ -18,7 +18,7 @@ class Vocabulary:
         self.no_speech = self._id_of("nospeech" if "<|nospeech|>" in self._ids else "nocaptions")
         self.first_timestamp = self._id_of("notimestamps") + 1
         self._previous = self._id_of("startofprev")
-        self._jobs = {"transcription": self._id_of("transcribe"), "translation": self._id_of("translate")}
+        self._tasks = {"transcription": self._id_of("transcribe"), "translation": self._id_of("translate")}
         known = [code for code in LANGUAGES if f"<|{code}|>" in self._ids] if multilingual else []
         self.languages = {self._id_of(code): code for code in known}
 
@@ -41,8 +41,8 @@ class Vocabulary:
             raise InvalidRequest(f"This model does not know the language '{name[:40]}'. It knows: {known}.", "language")
         return code
 
-    def opening(self, context: Sequence[int], language: str, job: str) -> tuple[list[int], int]:
+    def opening(self, context: Sequence[int], language: str, task: str) -> tuple[list[int], int]:
         """The decoder's prompt, and where in it the transcript starts."""
         before = [self._previous, *context] if context else []
-        orders = [self._id_of(language), self._jobs[job]] if self.multilingual else []
+        orders = [self._id_of(language), self._tasks[task]] if self.multilingual else []
         return [*before, self.start, *orders], len(before)

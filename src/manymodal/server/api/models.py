@@ -21,7 +21,7 @@ async def _cards(request: Request, models: Sequence[HostedModel]) -> list[Json]:
             "owned_by": "manymodal",
             "max_model_len": known.context_length if (known := hosted.known_description()) else None,
             "input_modalities": list(known.input_kinds) if known else None,
-            "task": known.jobs[0] if known else None,
+            "task": known.tasks[0] if known else None,
             "chats_about_text": family.chats_about_text if (family := hosted.known_family()) else None,
             "aliases": hosted.entry.aliases,
             "state": hosted.state,

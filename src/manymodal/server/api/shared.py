@@ -6,12 +6,12 @@ from typing import Any
 from fastapi import Request
 from fastapi.responses import Response
 
+from manymodal.core.tasks import TaskRequest
 from manymodal.dialects.reply import ReplyTo
 from manymodal.server.generation import GenerationResponse
 from manymodal.server.records import record_of
 from manymodal.serving.catalog import Catalog
 from manymodal.serving.hosted import HostedModel
-from manymodal.serving.pipeline import AnyRequest
 
 
 def catalog_of(request: Request) -> Catalog:
@@ -25,6 +25,6 @@ def find_model(request: Request, name: str | None) -> HostedModel:
 
 
 def generation(
-    request: Request, hosted: HostedModel, requests: Sequence[AnyRequest], reply: ReplyTo[Any], *, stream: bool
+    request: Request, hosted: HostedModel, requests: Sequence[TaskRequest], reply: ReplyTo[Any], *, stream: bool
 ) -> Response:
     return GenerationResponse(catalog_of(request), hosted, requests, reply, stream=stream)

@@ -1,7 +1,5 @@
 """The four APIs that generate text: chat, completions, Responses and Messages."""
 
-from typing import cast
-
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 
@@ -14,7 +12,6 @@ from manymodal.dialects.messages.request import CountTokensBody, MessagesBody
 from manymodal.dialects.reply import Json
 from manymodal.dialects.responses.reply import ResponsesReply
 from manymodal.dialects.responses.request import ResponsesBody
-from manymodal.families.chat import Family
 from manymodal.server.api.shared import catalog_of, find_model, generation
 from manymodal.server.bodies import documented, in_proportion, read_body
 from manymodal.serving.pipeline import prepare
@@ -71,7 +68,7 @@ async def create_message(request: Request) -> Response:
 async def count_tokens(request: Request) -> Json:
     body = await read_body(request, CountTokensBody)
     with (hosted := find_model(request, body.model)).admit():
-        family = cast(Family, await catalog_of(request).family_that_does(hosted, "chat"))
+        family = await catalog_of(request).family_that_does(hosted, "chat")
         try:
             ((prompt, _),) = await prepare(family, [await in_proportion(request, body.translate)])
         except ContextLengthExceeded as error:

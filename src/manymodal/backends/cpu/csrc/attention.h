@@ -16,8 +16,8 @@ struct Pages {
   const int* blocks;
   size_t size;
 
-  Pages(void* cache, const Attention& op, const Segment& segment, int kv_head)
-      : blocks(segment.blocks), size(ceil_div(op.head_dim, kSide) * kSquare) {
+  Pages(void* cache, const Attention& op, const int* blocks, int kv_head)
+      : blocks(blocks), size(ceil_div(op.head_dim, kSide) * kSquare) {
     base = (Stored*)cache + (size_t)kv_head * op.blocks * size;
   }
   Stored* operator[](int page) const { return base + blocks[page] * size; }
@@ -53,7 +53,8 @@ ALWAYS_INLINE void write_slot(Stored* page, int slot, const float* channels, int
 
 // Norms and rotates one token's queries and keys in place, and caches its keys and values.
 template <class Stored>
-void store_token(const Attention& op, const Segment& segment, const Rotation& rotation, int token) {
+void store_token(const Attention& op, const Segment& segment, int token) {
+  const Rotation& rotation = op.rotation;
   const int row = segment.first_row + token, width = op.head_dim;
   for (int head = 0; head < op.heads; head++) {
     float* query = op.queries.data + row * op.queries.stride + head * width;
@@ -70,8 +71,8 @@ void store_token(const Attention& op, const Segment& segment, const Rotation& ro
     float* key = op.new_keys.data + row * op.new_keys.stride + head * width;
     norm_in_place(key + op.key_norm_start, width - op.key_norm_start, op.key_norm);
     rotate(key, rotation, row);
-    Stored* keys = Pages<Stored>(op.keys, op, segment, head)[page];
-    Stored* values = op.values ? Pages<Stored>(op.values, op, segment, head)[page] : nullptr;
+    Stored* keys = Pages<Stored>(op.keys, op, segment.blocks, head)[page];
+    Stored* values = op.values ? Pages<Stored>(op.values, op, segment.blocks, head)[page] : nullptr;
     write_slot<true>(keys, slot, key, width);
     if (values) write_slot<false>(values, slot, key + op.kv_heads * width, width);
     for (int empty = slot + 1; clear_rest && empty < kSide; empty++) {
@@ -81,10 +82,19 @@ void store_token(const Attention& op, const Segment& segment, const Rotation& ro
   }
 }
 
-// Turns one row of scores, 16 every `stride`, into unnormalised weights, 0 from `visible` on. Returns their sum.
+// Each score becomes cap * tanh(score * scale / cap).
+inline void cap_scores(float* scores, int count, float scale, float cap) {
+  for (int i = 0; i < count; i += kLanes)
+    store(scores + i, multiply_add(sigmoid(load(scores + i) * (2 * scale / cap)), splat(2 * cap), splat(-cap)));
+}
+
+// Turns one row of scores, 16 every `stride`, into unnormalised weights, 0 outside `visible`.
+// Returns their sum, with that of the sink if there is one.
 template <class Stored>
-ALWAYS_INLINE float weigh_scores(float* scores, Left<Stored>* weights, int stride, int pages, int visible, float scale) {
-  for (int i = visible; i < pages * kSide; i++) scores[i / kSide * stride + i % kSide] = -kInfinity;
+ALWAYS_INLINE float weigh_scores(float* scores, Left<Stored>* weights, int stride, int pages, Range visible, float scale,
+                                 const float* sink) {
+  for (int i = 0; i < visible.begin; i++) scores[i / kSide * stride + i % kSide] = -kInfinity;
+  for (int i = visible.end; i < pages * kSide; i++) scores[i / kSide * stride + i % kSide] = -kInfinity;
   Vec tops[kSideVecs], sums[kSideVecs] = {};
   UNROLL for (Vec& top : tops) top = splat(-kInfinity);
   for (int page = 0; page < pages; page++)
@@ -97,7 +107,7 @@ ALWAYS_INLINE float weigh_scores(float* scores, Left<Stored>* weights, int strid
     sums[v] += weight;
   }
   UNROLL for (int v = 1; v < kSideVecs; v++) sums[0] += sums[v];
-  return sum_of(sums[0]);
+  return sink ? sum_of(sums[0]) + __builtin_expf(*sink - top * scale) : sum_of(sums[0]);
 }
 
 // A tile's rows are consecutive (token, query head) pairs that share `kv_head`.
@@ -105,13 +115,19 @@ template <class Stored>
 void attend_tile(const Attention& op, const Segment& segment, int kv_head, Range tile, float* scratch) {
   const int group = op.heads / op.kv_heads, chunks = ceil_div(op.head_dim, kSide);
   const int first = tile.begin, height = tile.end - tile.begin;
-  const auto visible = [&](int row) { return segment.past + (op.causal ? (first + row) / group + 1 : segment.rows); };
-  const auto head_in = [&](const Rows& rows, int row) {
-    const int token = (first + row) / group, head = kv_head * group + (first + row) % group;
-    return rows.data + (segment.first_row + token) * rows.stride + head * op.head_dim;
+  // Pages and positions count from the first page that the tile can see.
+  const int skipped = first_visible(op.window, segment.past + first / group) / kSide;
+  const auto visible = [&](int row) {
+    const int position = segment.past + (first + row) / group, end = op.causal ? position + 1 : segment.past + segment.rows;
+    return Range{first_visible(op.window, position) - skipped * kSide, end - skipped * kSide};
   };
-  const int pages = ceil_div(visible(height - 1), kSide), stride = height * kSide;
-  const Pages<Stored> keys(op.keys, op, segment, kv_head), values(op.values ? op.values : op.keys, op, segment, kv_head);
+  const auto head_of = [&](int row) { return kv_head * group + (first + row) % group; };
+  const auto head_in = [&](const Rows& rows, int row) {
+    return rows.data + (segment.first_row + (first + row) / group) * rows.stride + head_of(row) * op.head_dim;
+  };
+  const int pages = ceil_div(visible(height - 1).end, kSide), stride = height * kSide;
+  const Pages<Stored> keys(op.keys, op, segment.blocks + skipped, kv_head);
+  const Pages<Stored> values(op.values ? op.values : op.keys, op, segment.blocks + skipped, kv_head);
 
   auto* queries = (Left<Stored>*)scratch;
   float* scores = scratch + chunks * stride;
@@ -133,20 +149,22 @@ void attend_tile(const Attention& op, const Segment& segment, int kv_head, Range
     multiply_tile<Stored>(height, queries, chunks, key_square, Into{scores + page * stride});
   }
 
+  if (op.soft_cap) cap_scores(scores, pages * stride, op.scale, op.soft_cap);
   float totals[kTileRows];
   for (int row = 0; row < height; row++)
-    totals[row] = weigh_scores<Stored>(scores + row * kSide, weights + row * kSide, stride, pages, visible(row), op.scale);
+    totals[row] = weigh_scores<Stored>(scores + row * kSide, weights + row * kSide, stride, pages, visible(row),
+                                       op.soft_cap ? 1 : op.scale, op.sinks ? op.sinks + head_of(row) : nullptr);
 
   for (int chunk = 0; chunk < chunks; chunk += 2) {
     const auto value_square = [=](int page, int half) { return reading(values, page, smaller(chunk + half, chunks - 1)); };
     alignas(64) float mixed[kTileRows * kPanel];
-    alignas(64) Stored turned[2][kSquare];
-    const auto turned_key_square = [&](int page, int half) {
-      transpose(value_square(page, half), turned[half]);
-      return turned[half];
+    alignas(64) Stored transposed[2][kSquare];
+    const auto transposed_key_square = [&](int page, int half) {
+      transpose(value_square(page, half), transposed[half]);
+      return transposed[half];
     };
     if (op.values) multiply_tile<Stored>(height, weights, pages, value_square, Into{mixed});
-    else multiply_tile<Stored>(height, weights, pages, turned_key_square, Into{mixed});
+    else multiply_tile<Stored>(height, weights, pages, transposed_key_square, Into{mixed});
     const int width = smaller(kPanel, op.head_dim - chunk * kSide);
     for (int row = 0; row < height; row++) {
       float* target = head_in(op.target, row) + chunk * kSide;

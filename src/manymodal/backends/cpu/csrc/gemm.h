@@ -1,4 +1,4 @@
-// The one matrix product behind linear layers, attention scores and attention outputs.
+// The one GEMM behind linear layers, attention scores and attention outputs.
 // An output is always summed in the same order, so a row's result never depends on its neighbours.
 #pragma once
 #include "integers.h"

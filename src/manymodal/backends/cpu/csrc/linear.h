@@ -18,14 +18,14 @@ ALWAYS_INLINE Vec gelu(Vec x) {
 }
 
 ALWAYS_INLINE void prefetch_targets(const Linear& op, int first, int height, int panel) {
-  const int width = op.activation == Activation::swiglu ? kSide : kPanel;
+  const int width = is_gated(op.activation) ? kSide : kPanel;
   for (int row = first; row < first + height; row++)
     for (int column = 0; column < width; column += kSide)
       __builtin_prefetch(op.target.data + row * op.target.stride + panel * width + column, 1);
 }
 
 ALWAYS_INLINE void finish_tile(const Linear& op, const float* sums, int first, int height, int panel) {
-  const bool gated = op.activation == Activation::swiglu;
+  const bool gated = is_gated(op.activation);
   const int start = panel * (gated ? kSide : kPanel), width = smaller(gated ? kSide : kPanel, op.outputs - start);
   for (int row = 0; row < height; row++) {
     float* target = op.target.data + (first + row) * op.target.stride + start;
@@ -35,7 +35,8 @@ ALWAYS_INLINE void finish_tile(const Linear& op, const float* sums, int first, i
     };
     for (int column = 0; column < width; column += kLanes) {
       Vec y = biased(column);
-      if (gated) y = y * sigmoid(y) * biased(column + kSide);
+      if (op.activation == Activation::swiglu) y = y * sigmoid(y) * biased(column + kSide);
+      else if (op.activation == Activation::geglu) y = gelu_tanh(y) * biased(column + kSide);
       else if (op.activation == Activation::gelu) y = gelu(y);
       else if (op.activation == Activation::gelu_tanh) y = gelu_tanh(y);
       else if (op.activation == Activation::quick_gelu) y = y * sigmoid(1.702f * y);

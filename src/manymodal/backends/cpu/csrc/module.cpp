@@ -1,4 +1,4 @@
-// Python bindings. Tensors arrive as addresses; native.py checks their shapes and keeps them alive.
+// Python bindings. Tensors arrive as addresses; the Python beside this folder checks their shapes and keeps them alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -15,6 +15,8 @@ using NormSpec = std::tuple<uintptr_t, uintptr_t, float>;
 // Weight, bias, inputs, outputs, panels, groups, bytes a group, format, activation.
 using MatrixSpec = std::tuple<uintptr_t, uintptr_t, int, int, int, int, size_t, Format, Activation>;
 using RoutingSpec = std::tuple<int, int, int, int, int, bool, bool, bool, float, uintptr_t>;
+using RotationSpec = std::tuple<uintptr_t, uintptr_t, int, uintptr_t>;
+using TableSpec = std::tuple<uintptr_t, int>;
 using DrawSpec = std::tuple<float, int, float, float, double>;
 
 static Rows rows_of(const RowsSpec& spec) { return {(float*)std::get<0>(spec), std::get<1>(spec)}; }
@@ -27,12 +29,6 @@ static Linear linear_of(const MatrixSpec& matrix, const NormSpec& norm = {}) {
   const auto& [weight, bias, inputs, outputs, panels, groups, group_bytes, format, activation] = matrix;
   return {{},     {},          (const void*)weight, (const float*)bias, inputs,     outputs, panels,
           groups, group_bytes, format,              norm_of(norm),      activation, false,   nullptr};
-}
-
-static std::vector<Linear> linears_of(const std::vector<MatrixSpec>& matrices, const NormSpec& norm = {}) {
-  std::vector<Linear> linears;
-  for (const MatrixSpec& matrix : matrices) linears.push_back(linear_of(matrix, norm));
-  return linears;
 }
 
 static Routing routing_of(const RoutingSpec& spec) {
@@ -56,9 +52,15 @@ NB_MODULE(_native, m) {
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("swiglu", Activation::swiglu)
+      .value("geglu", Activation::geglu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("quick_gelu", Activation::quick_gelu);
+
+  nb::class_<MatrixStack>(m, "MatrixStack").def("__init__", [](MatrixStack* self, const std::vector<MatrixSpec>& matrices) {
+    new (self) MatrixStack;
+    for (const MatrixSpec& matrix : matrices) self->experts.push_back(linear_of(matrix));
+  });
 
   nb::class_<Program>(m, "Program")
       .def("__init__",
@@ -76,21 +78,31 @@ NB_MODULE(_native, m) {
       .def("add_attention",
            [](Program& self, RowsSpec queries, RowsSpec new_keys, RowsSpec target, uintptr_t keys, uintptr_t values,
               int blocks, int heads, int kv_heads, int head_dim, float scale, bool causal, NormSpec query_norm,
-              NormSpec key_norm, int key_norm_start) {
+              NormSpec key_norm, int key_norm_start, int window, bool chunked, float soft_cap, uintptr_t sinks,
+              RotationSpec rotation, int table) {
+             const auto& [cos, sin, pairs, query_scale] = rotation;
              self.add(Attention{rows_of(queries), rows_of(new_keys), rows_of(target), (void*)keys, (void*)values,
                                 blocks, heads, kv_heads, head_dim, scale, causal, norm_of(query_norm),
-                                norm_of(key_norm), key_norm_start});
+                                norm_of(key_norm), key_norm_start,
+                                {(const float*)cos, (const float*)sin, pairs, (const float*)query_scale},
+                                {window, chunked}, table, soft_cap, (const float*)sinks});
            })
       .def("add_experts",
-           [](Program& self, RowsSpec source, RowsSpec logits, RowsSpec target, const std::vector<MatrixSpec>& up,
-              const std::vector<MatrixSpec>& down, NormSpec norm, RoutingSpec routing) {
-             self.add(Experts{rows_of(source), rows_of(logits), rows_of(target), linears_of(up, norm), linears_of(down),
-                              routing_of(routing)});
+           [](Program& self, RowsSpec hidden, RowsSpec logits, const MatrixStack* up, const MatrixStack* down,
+              NormSpec norm, RoutingSpec routing) {
+             self.add(Experts{rows_of(hidden), rows_of(logits), rows_of(hidden), up, down, norm_of(norm), routing_of(routing)});
            })
-      .def("run", [](Program& self, int rows, const std::vector<SegmentSpec>& segments, uintptr_t cos, uintptr_t sin,
-                     int pairs, uintptr_t query_scale, int threads) {
+      .def("add_routed_linear",
+           [](Program& self, RowsSpec source, RowsSpec target, const MatrixStack* stack, uintptr_t ids, int per_row) {
+             self.add(RoutedLinear{rows_of(source), rows_of(target), stack, (const int*)ids, per_row});
+           })
+      .def("clear", &Program::clear)
+      .def("run", [](Program& self, int rows, int sequences, uintptr_t query_starts, uintptr_t lengths,
+                     const std::vector<TableSpec>& tables, int threads) {
+        Step step{sequences, (const int*)query_starts, (const int*)lengths, {}};
+        for (const auto& [blocks, stride] : tables) step.tables.push_back({(const int*)blocks, stride});
         const nb::gil_scoped_release released;
-        self.run(rows, segments, {(const float*)cos, (const float*)sin, pairs, (const float*)query_scale}, threads);
+        self.run(rows, std::move(step), threads);
       });
 
   m.def("convert_to_int16", [](const std::string& isa, uintptr_t weights, MatrixSpec matrix, int threads) {

@@ -1,5 +1,5 @@
 // What the operations take, and the table of functions that each instruction set provides.
-// Data only: inline code here would be compiled with AVX-512 and could be linked into every path.
+// Functions here must be static: an inline one compiled with AVX-512 could be linked into every path.
 #pragma once
 #include <cstddef>
 
@@ -22,7 +22,9 @@ constexpr int kScaledSteps = 128;
 // For int16 they are the outputs' scales, as [panel][32], and then the inputs', padded to 32.
 enum class Format { floats, int16, int8 };
 
-enum class Activation { none, swiglu, gelu, gelu_tanh, quick_gelu };
+enum class Activation { none, swiglu, geglu, gelu, gelu_tanh, quick_gelu };
+
+static constexpr bool is_gated(Activation a) { return a == Activation::swiglu || a == Activation::geglu; }
 
 struct Norm {
   const float* weight;  // null for no norm; padded to a multiple of 16, like the bias
@@ -56,6 +58,23 @@ struct AddNormed {
   Norm norm;
 };
 
+struct Rotation {
+  const float *cos, *sin;  // [row][pairs]
+  int pairs;
+  const float* query_scale;  // by row, or null
+};
+
+// Mirrors Window in cache.py. A size of 0 stands for none.
+struct Window {
+  int size;
+  bool chunked;
+};
+
+static constexpr int first_visible(Window window, int position) {
+  if (position < window.size || !window.size) return 0;
+  return window.chunked ? position - position % window.size : position - window.size + 1;
+}
+
 struct Attention {
   Rows queries, new_keys, target;  // a row's new values follow its new keys
   // [kv head][block][head_dim / 16] squares; a block holds 16 tokens. With no values, the keys serve as both.
@@ -65,18 +84,17 @@ struct Attention {
   bool causal;
   Norm query_norm, key_norm;
   int key_norm_start;  // the first channel that the key norm covers
+  Rotation rotation;
+  Window window;
+  int table;           // which of the step's block tables it reads
+  float soft_cap;      // 0 for none
+  const float* sinks;  // by head, or null
 };
 
 // Consecutive rows that belong to one sequence, which has `past` tokens in the cache already.
 struct Segment {
   int first_row, rows, past;
   const int* blocks;
-};
-
-struct Rotation {
-  const float *cos, *sin;  // [row][pairs]
-  int pairs;
-  const float* query_scale;  // by row, or null
 };
 
 struct Draw {
@@ -97,7 +115,7 @@ struct Tasks {
   void (*multiply_panel)(const Linear&, int rows, int panel, Range tiles, const void* packed);
   void (*look_up)(const Linear&, int id, float* target);
   void (*add_normed_row)(const AddNormed&, int row);
-  void (*store_token)(const Attention&, const Segment&, const Rotation&, int token);
+  void (*store_token)(const Attention&, const Segment&, int token);
   void (*attend_tile)(const Attention&, const Segment&, int kv_head, Range rows, float* scratch);
 };
 

@@ -21,10 +21,10 @@ static void require(bool holds, const char* message) {
 }
 
 // Everything that can fail happens before the threads start.
-void Program::run(int rows, const std::vector<SegmentSpec>& specs, const Rotation& rotation, int threads) {
+void Program::run(int rows, Step step, int threads) {
   rows_ = rows;
-  rotation_ = rotation;
-  read_segments(specs);
+  step_ = std::move(step);
+  read_segments();
   thread_scratch_.resize(threads);
   size_t phases = 0;
   for (const Op& op : ops_) phases += std::visit([&](const auto& typed) { return prepare(typed); }, op);
@@ -33,21 +33,21 @@ void Program::run(int rows, const std::vector<SegmentSpec>& specs, const Rotatio
   });
 }
 
-void Program::read_segments(const std::vector<SegmentSpec>& specs) {
+void Program::read_segments() {
   segments_.clear();
   segment_of_row_.clear();
-  most_pages_ = highest_block_ = 0;
-  for (const auto& [past, count, blocks] : specs) {
-    const int pages = ceil_div(past + count, kSide);
-    require(past >= 0 && count > 0 && (size_t)pages <= blocks.size(), "a block table is too short for its tokens");
-    for (int block : blocks) {
-      require(block >= 0, "a block lies outside the cache");
-      highest_block_ = std::max(highest_block_, block);
-    }
-    most_pages_ = std::max(most_pages_, pages);
-    segments_.push_back({(int)segment_of_row_.size(), count, past, blocks.data()});
-    segment_of_row_.insert(segment_of_row_.end(), count, (int)segments_.size() - 1);
+  for (int sequence = 0; sequence < step_.sequences; sequence++) {
+    const int count = step_.query_starts[sequence + 1] - step_.query_starts[sequence];
+    require(count > 0 && count <= step_.lengths[sequence], "a sequence has no rows, or more rows than tokens");
+    segments_.push_back({(int)segment_of_row_.size(), count, step_.lengths[sequence] - count, nullptr});
+    segment_of_row_.insert(segment_of_row_.end(), count, sequence);
   }
+}
+
+Segment Program::segment_for(const Attention& op, int sequence) const {
+  Segment segment = segments_[sequence];
+  segment.blocks = step_.tables[op.table].blocks + (size_t)sequence * step_.tables[op.table].stride;
+  return segment;
 }
 
 // Runs `count` products of one shape side by side. part(i) describes each.
@@ -57,7 +57,7 @@ void Program::multiply(Worker& worker, int count, int panels, Part part) {
   const auto packed = [&](const Product& p) { return packed_.data() + p.first_packed_row * padded(p.op.inputs); };
   worker.share(count * tiles, [&](int task) {
     const Product p = part(task / tiles);
-    // Rows of NaNs can send one expert more rows than the batch has.
+    // One expert can be sent more rows than the batch has, as by rows of NaNs.
     for (int tile = task % tiles; tile * tasks_.tile_rows < p.rows; tile += tiles)
       tasks_.pack_tile(p.op, p.rows, tile, packed(p));
   });
@@ -93,17 +93,26 @@ void Program::execute(const AddNormed& op, Worker& worker) {
 
 int Program::prepare(const Attention& op) {
   require(segment_of_row_.size() == (size_t)rows_, "the segments do not add up to the rows");
-  require(highest_block_ < op.blocks, "a block lies outside the cache");
-  require(2 * rotation_.pairs <= op.head_dim, "the rotation is wider than a head");
-  const size_t chunks = ceil_div(op.head_dim, kSide) + 2 * most_pages_ + 1;  // queries, scores, weights
+  require((size_t)op.table < step_.tables.size(), "the step lacks a block table");
+  require(2 * op.rotation.pairs <= op.head_dim, "the rotation is wider than a head");
+  int most_pages = 0;
+  for (int sequence = 0; sequence < step_.sequences; sequence++) {
+    const Segment segment = segment_for(op, sequence);
+    const int first = first_visible(op.window, segment.past) / kSide, end = ceil_div(segment.past + segment.rows, kSide);
+    require(end <= step_.tables[op.table].stride, "a block table is too short for its tokens");
+    for (int page = first; page < end; page++)
+      require(0 <= segment.blocks[page] && segment.blocks[page] < op.blocks, "a block lies outside the cache");
+    most_pages = std::max(most_pages, end - first);
+  }
+  const size_t chunks = ceil_div(op.head_dim, kSide) + 2 * most_pages + 1;  // queries, scores, weights
   for (Scratch& scratch : thread_scratch_) scratch.reserve(chunks * tasks_.tile_rows * kSide);
   return 2;
 }
 
 void Program::execute(const Attention& op, Worker& worker) {
   worker.share(rows_, [&](int row) {
-    const Segment& segment = segments_[segment_of_row_[row]];
-    tasks_.store_token(op, segment, rotation_, row - segment.first_row);
+    const Segment segment = segment_for(op, segment_of_row_[row]);
+    tasks_.store_token(op, segment, row - segment.first_row);
   });
   const int group = op.heads / op.kv_heads, threads = thread_scratch_.size();
   const auto tiles_of = [&](const Segment& segment) {
@@ -120,15 +129,37 @@ void Program::execute(const Attention& op, Worker& worker) {
     int tile = task % tiles_per_head;
     while (tile >= tiles_of(*segment)) tile -= tiles_of(*segment++);
     const Range rows = even_part(segment->rows * group, tiles_of(*segment), tile);
-    tasks_.attend_tile(op, *segment, task / tiles_per_head, rows, thread_scratch_[worker.index].data());
+    tasks_.attend_tile(op, segment_for(op, segment - segments_.data()), task / tiles_per_head, rows,
+                       thread_scratch_[worker.index].data());
+  });
+}
+
+// One buffer serves as source and target, since a product packs the one before it writes the other.
+static size_t expert_stride(const MatrixStack& stack) {
+  return padded(std::max(stack.experts[0].inputs, stack.experts[0].outputs));
+}
+
+void Program::reserve_for_experts(int experts, int count, size_t stride) {
+  assignments_.reserve(experts, count);
+  packed_.reserve(count * stride);
+  expert_rows_.reserve(count * stride);
+}
+
+void Program::multiply_experts(Worker& worker, const MatrixStack& stack, int busy, const Rows* source, Norm norm,
+                               size_t stride) {
+  multiply(worker, busy, stack.experts[0].panels, [&](int index) {
+    const Assignments::Busy& assigned = assignments_.busy[index];
+    Linear part = stack.experts[assigned.expert];
+    part.target = {expert_rows_.data() + assigned.first * stride, stride};
+    part.source = source ? *source : part.target;
+    part.source_rows = source ? &assignments_.row_at[assigned.first] : nullptr;
+    part.norm = norm;
+    return Product{part, assigned.count, assigned.first};
   });
 }
 
 int Program::prepare(const Experts& op) {
-  const size_t count = (size_t)rows_ * op.routing.per_row(), widest = padded(std::max(op.up[0].inputs, op.down[0].inputs));
-  assignments_.reserve(op.routing, rows_);
-  packed_.reserve(count * widest);
-  expert_rows_.reserve(count * widest);
+  reserve_for_experts(op.up->experts.size(), rows_ * op.routing.per_row(), expert_stride(*op.up));
   for (Scratch& scratch : thread_scratch_) scratch.reserve(2 * op.routing.experts + op.routing.groups);
   return 7;
 }
@@ -139,37 +170,46 @@ void Program::execute(const Experts& op, Worker& worker) {
     assigned.route(op.routing, op.logits.data + row * op.logits.stride, row, thread_scratch_[worker.index].data());
   });
   worker.share(1, [&](int) {
-    assigned.gather(op.routing, rows_);
+    assigned.gather(op.up->experts.size(), rows_, op.routing.per_row());
     op.busy_count = assigned.busy.size();
   });
-
-  // One buffer serves both layers, since a product packs its source before it writes its target.
-  const size_t stride = padded(std::max(op.up[0].inputs, op.down[0].inputs));
-  const auto run_layer = [&](const std::vector<Linear>& experts, bool gathers) {
-    multiply(worker, op.busy_count, experts[0].panels, [&](int index) {
-      const Assignments::Busy& busy = assigned.busy[index];
-      Linear part = experts[busy.expert];
-      part.target = {expert_rows_.data() + busy.first * stride, stride};
-      part.source = gathers ? op.source : part.target;
-      part.source_rows = gathers ? &assigned.row_at[busy.first] : nullptr;
-      return Product{part, busy.count, busy.first};
-    });
-  };
-  run_layer(op.up, true);
-  run_layer(op.down, false);
-
+  const size_t stride = expert_stride(*op.up);
+  multiply_experts(worker, *op.up, op.busy_count, &op.source, op.norm, stride);
+  multiply_experts(worker, *op.down, op.busy_count, nullptr, {}, stride);
+  const int width = op.down->experts[0].outputs;
   worker.share(rows_, [&](int row) {
     float* target = op.target.data + row * op.target.stride;
     for (int i = row * op.routing.per_row(); i < (row + 1) * op.routing.per_row(); i++) {
       const float *output = expert_rows_.data() + assigned.place[i] * stride, weight = assigned.weight[i];
-      for (int column = 0; column < op.down[0].outputs; column++) target[column] += weight * output[column];
+      for (int column = 0; column < width; column++) target[column] += weight * output[column];
     }
+  });
+}
+
+int Program::prepare(const RoutedLinear& op) {
+  require(ops_.size() == 1, "a routed product must run by itself");  // its rows are gathered before the threads start
+  const int experts = op.stack->experts.size(), count = rows_ * op.per_row;
+  reserve_for_experts(experts, count, expert_stride(*op.stack));
+  for (int i = 0; i < count; i++) {
+    require(0 <= op.expert_ids[i] && op.expert_ids[i] < experts, "an expert lies outside the stack");
+    assignments_.expert[i] = op.expert_ids[i];
+  }
+  assignments_.gather(experts, rows_, op.per_row);
+  return 3;
+}
+
+void Program::execute(const RoutedLinear& op, Worker& worker) {
+  const size_t stride = expert_stride(*op.stack);
+  multiply_experts(worker, *op.stack, assignments_.busy.size(), &op.source, {}, stride);
+  worker.share(rows_ * op.per_row, [&](int i) {
+    const float* output = expert_rows_.data() + assignments_.place[i] * stride;
+    std::copy_n(output, op.stack->experts[0].outputs, op.target.data + i * op.target.stride);
   });
 }
 
 bool convert(const Conversion& tasks, const void* weights, const Linear& op, int threads) {
   constexpr int kBands = 16;  // not one for each thread, or the result would depend on their number
-  const int rows = op.outputs * (op.activation == Activation::swiglu ? 2 : 1);
+  const int rows = op.outputs * (is_gated(op.activation) ? 2 : 1);
   const size_t stride = padded(op.inputs);
   std::vector<float> sums(kBands * stride);
   std::atomic<bool> is_exact_enough{true};

@@ -1,6 +1,5 @@
 // A list of operations that runs in one call, so that a decode step pays for Python once.
 #pragma once
-#include <tuple>
 #include <variant>
 #include <vector>
 
@@ -26,15 +25,26 @@ class Scratch {
   std::vector<Line> lines_;
 };
 
-using SegmentSpec = std::tuple<int, int, std::vector<int>>;  // past tokens, rows, block table
+struct BlockTable {
+  const int* blocks;  // [sequence][stride]
+  int stride;
+};
 
-using Op = std::variant<Linear, AddNormed, Attention, Experts>;
+// The parts of Step, in step.py, that attention reads.
+struct Step {
+  int sequences;
+  const int *query_starts, *lengths;
+  std::vector<BlockTable> tables;
+};
+
+using Op = std::variant<Linear, AddNormed, Attention, Experts, RoutedLinear>;
 
 class Program {
  public:
   explicit Program(const Tasks& tasks) : tasks_(tasks) {}
   void add(const Op& op) { ops_.push_back(op); }
-  void run(int rows, const std::vector<SegmentSpec>& specs, const Rotation& rotation, int threads);
+  void clear() { ops_.clear(); }
+  void run(int rows, Step step, int threads);
 
  private:
   struct Product {
@@ -42,23 +52,29 @@ class Program {
     int rows, first_packed_row;
   };
 
-  void read_segments(const std::vector<SegmentSpec>& specs);
+  void read_segments();
+  Segment segment_for(const Attention& op, int sequence) const;
   template <class Part>
   void multiply(Worker& worker, int count, int panels, Part part);
+  void reserve_for_experts(int experts, int count, size_t stride);
+  // Each busy expert's product, into `expert_rows_`. With no `source`, that is read too.
+  void multiply_experts(Worker& worker, const MatrixStack& stack, int busy, const Rows* source, Norm norm, size_t stride);
   // Each checks its operation against the batch, reserves its memory and returns its number of phases.
   int prepare(const Linear& op);
   int prepare(const AddNormed& op);
   int prepare(const Attention& op);
   int prepare(const Experts& op);
+  int prepare(const RoutedLinear& op);
   void execute(const Linear& op, Worker& worker);
   void execute(const AddNormed& op, Worker& worker);
   void execute(const Attention& op, Worker& worker);
   void execute(const Experts& op, Worker& worker);
+  void execute(const RoutedLinear& op, Worker& worker);
 
   const Tasks& tasks_;
   std::vector<Op> ops_;
-  int rows_ = 0, most_pages_ = 0, highest_block_ = 0;
-  Rotation rotation_{};
+  int rows_ = 0;
+  Step step_{};
   std::vector<Segment> segments_;
   std::vector<int> segment_of_row_;
   Assignments assignments_;

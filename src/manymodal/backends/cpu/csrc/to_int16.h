@@ -81,7 +81,7 @@ ALWAYS_INLINE bool convert_output(const Bf16* weights, int inputs, const PackedP
 
 inline bool convert_panel(const Linear& op, const void* weights, int index) {
   const PackedPanel<int16_t> panel(op, index);
-  const bool gated = op.activation == Activation::swiglu;
+  const bool gated = is_gated(op.activation);
   for (int column = 0; column < kPanel; column++) {
     const int output = gated ? index * kSide + column % kSide : index * kPanel + column;
     const size_t row = output + (gated && column >= kSide ? op.outputs : 0);

@@ -1,0 +1,103 @@
+"""What each layer keeps of past tokens. This is the one source of a cache's size."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BLOCK_TOKENS = 16
+NO_BLOCK = -1  # in a block table, for one that a window has left behind
+
+_PREFILL_ROOM = 256  # tokens beside a window
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+class Window(NamedTuple):
+    """A token sees the last `size` tokens, itself included, or if `chunked` those of its own chunk of that size."""
+
+    size: int
+    chunked: bool = False
+
+    def within(self, context_length: int) -> "Window | None":
+        """None if it hides nothing."""
+        return self if self.size < context_length else None
+
+
+def first_visible(window: Window | None, position: int) -> int:
+    if window is None:
+        return 0
+    return position - position % window.size if window.chunked else max(position - window.size + 1, 0)
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What one layer keeps."""
+
+    kv_heads: int = 0
+    head_size: int = 0
+    window: Window | None = None
+    latent: bool = False  # the keys serve as the values too, so only they are kept
+    shared_with: int | None = None  # it reads that earlier layer's cache, and keeps nothing itself
+    recurrent: bool = False  # it keeps a state that does not grow, and no blocks
+
+    @property
+    def values_per_token(self) -> int:
+        if self.recurrent or self.shared_with is not None:
+            return 0
+        return (1 if self.latent else 2) * self.kv_heads * self.head_size
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's keys and values, in a layout private to the backend that made it."""
+
+    keys: Tensor
+    values: Tensor
+
+
+def _blocks_needed(window: Window | None, tokens: int) -> int:
+    if window is None:
+        return blocks_for(tokens)
+    return min(blocks_for(tokens), blocks_for(window.size + min(window.size, _PREFILL_ROOM)) + 1)
+
+
+class CacheLayout:
+    """Layers with the same window form a group. Each group has a pool of blocks, and a table in each sequence."""
+
+    def __init__(self, specs: Iterable[CacheSpec], dtype: torch.dtype) -> None:
+        self.block_bytes: Counter[Window | None] = Counter()
+        for spec in specs:
+            if spec.values_per_token:
+                self.block_bytes[spec.window] += spec.values_per_token * BLOCK_TOKENS * dtype.itemsize
+
+    def bytes_for(self, tokens: int, windows: int = 1) -> int:
+        """What one sequence needs. With more `windows`, so many sequences can share those tokens."""
+        return sum(
+            size * min(windows * _blocks_needed(window, tokens), blocks_for(tokens))
+            for window, size in self.block_bytes.items()
+        )
+
+    def longest_context(self, size: int, most: int) -> int:
+        """That which `size` bytes hold, up to `most`."""
+        lengths = range(BLOCK_TOKENS, most + BLOCK_TOKENS, BLOCK_TOKENS)
+        return min(bisect_right(lengths, size, key=self.bytes_for) * BLOCK_TOKENS, most)
+
+    def divide(self, size: int, context_length: int, sequences: int) -> dict[Window | None, int]:
+        """Each pool's blocks. Short sequences fill all alike, so they are as equal as one whole context allows."""
+        needs = {window: _blocks_needed(window, context_length) for window in self.block_bytes}
+        widest = max(needs, key=lambda window: (window is None, window))
+
+        def pools(level: int) -> dict[Window | None, int]:
+            return {w: max(need, level if w == widest else min(level, sequences * need)) for w, need in needs.items()}
+
+        def cost(level: int) -> int:
+            return sum(self.block_bytes[window] * blocks for window, blocks in pools(level).items())
+
+        return pools(bisect_right(range(1, size + 1), size, key=cost))

@@ -1,0 +1,95 @@
+"""The compiled module, and how tensors are described to it. Whoever passes an address keeps its tensor alive."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manymodal.backends.cache import CacheSpec, KVCache, Window
+from manymodal.backends.cpu import _native  # type: ignore[attr-defined]
+from manymodal.backends.cpu.packing import SIDE, round_up
+from manymodal.backends.ops import Attention
+from manymodal.backends.step import Step
+
+native: Any = _native
+Rows = tuple[int, int]  # an address, and the floats from one row to the next
+NormSpec = tuple[int, int, float]
+RotationSpec = tuple[int, int, int, int]
+
+NO_NORM: NormSpec = (0, 0, 0.0)
+NO_ROTATION: RotationSpec = (0, 0, 0, 0)
+
+
+def rows_of(x: Tensor, width: int) -> Rows:
+    assert x.dtype == torch.float32 and x.shape[1] == width and (x.stride(1) == 1 or width == 1)
+    return x.data_ptr(), x.stride(0)
+
+
+def cache_shape(spec: CacheSpec, blocks: int) -> tuple[int, ...]:
+    return (spec.kv_heads, blocks, round_up(spec.head_size, SIDE) * SIDE)
+
+
+class Kernels:
+    """Those of one instruction set and dtype."""
+
+    def __init__(self, instruction_set: str, dtype: torch.dtype) -> None:
+        self.instruction_set, self.dtype = instruction_set, dtype
+        self.is_bfloat16 = dtype == torch.bfloat16
+        self.threads = torch.get_num_threads()
+        self._of_this_thread = threading.local()
+
+    def new_program(self) -> Any:
+        return native.Program(self.instruction_set, self.is_bfloat16)
+
+    def empty_program(self) -> Any:
+        """For an operation that runs by itself. The same one each time, so that its working memory is kept."""
+        if (program := getattr(self._of_this_thread, "program", None)) is None:
+            self._of_this_thread.program = program = self.new_program()
+        program.clear()
+        return program
+
+    def run(self, program: Any, rows: int, step: Step | None = None, windows: Sequence[Window | None] = ()) -> None:
+        """`windows` are those of the program's attention, in the order of their table numbers."""
+        if step is None:
+            return program.run(rows, 0, 0, 0, [], self.threads)
+        tables = [(step.block_tables[window].data_ptr(), step.block_tables[window].shape[1]) for window in windows]
+        starts, lengths = step.query_starts, step.lengths
+        return program.run(rows, len(lengths), starts.data_ptr(), lengths.data_ptr(), tables, self.threads)
+
+    def add_attention(
+        self,
+        program: Any,
+        rows: tuple[Rows, Rows, Rows],
+        spec: Attention,
+        cache: KVCache,
+        *,
+        sinks: int,
+        table: int = 0,
+        norms: tuple[NormSpec, NormSpec] = (NO_NORM, NO_NORM),
+        rotation: RotationSpec = NO_ROTATION,
+    ) -> None:
+        """`rows` are the queries, the new keys and values, and the target."""
+        heads, blocks = spec.heads, cache.keys.shape[1]
+        assert cache.keys.shape == cache_shape(spec.cache_spec, blocks) and cache.keys.dtype == self.dtype
+        normed = len(spec.key_norm.weight) if spec.key_norm else heads.size
+        assert heads.query % heads.kv == 0 and normed <= heads.size and (spec.causal or not spec.window)
+        program.add_attention(
+            *rows,
+            cache.keys.data_ptr(),
+            0 if heads.latent else cache.values.data_ptr(),
+            blocks,
+            heads.query,
+            heads.kv,
+            heads.size,
+            spec.scale,
+            spec.causal,
+            *norms,
+            heads.size - normed,
+            *(spec.window or (0, False)),
+            spec.soft_cap or 0.0,
+            sinks,
+            rotation,
+            table,
+        )

@@ -1,0 +1,59 @@
+"""Packed matrices, and their products outside any program."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from manymodal.backends.cpu.kernels import NO_NORM, Kernels, native, rows_of
+from manymodal.backends.cpu.packing import PackedWeights
+from manymodal.backends.ops import Matrix, MatrixStack
+
+
+class PackedMatrix(Matrix):
+    def __init__(self, kernels: Kernels, weights: PackedWeights) -> None:
+        self.kernels, self.weights = kernels, weights
+        self.inputs, self.outputs, self.groups = weights.inputs, weights.outputs, weights.groups
+        addresses = weights.memory.data_ptr(), 0 if weights.bias is None else weights.bias.data_ptr()
+        shape = (self.inputs, self.outputs, weights.panels, self.groups, len(weights.memory) // self.groups)
+        self.spec = (*addresses, *shape, native.Format[weights.format], native.Activation[weights.activation])
+
+    def apply(self, x: Tensor) -> Tensor:
+        x, width = x.float().contiguous(), self.groups * self.outputs
+        y = x.new_empty(x.shape[0], width)
+        if x.shape[0]:
+            program = self.kernels.empty_program()
+            program.add_linear(rows_of(x, self.groups * self.inputs), rows_of(y, width), self.spec, NO_NORM, False)
+            self.kernels.run(program, x.shape[0])
+        return y
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        return self.look_up_into(ids, torch.empty(len(ids), self.inputs, dtype=torch.float32))
+
+    def look_up_into(self, ids: Tensor, rows: Tensor) -> Tensor:
+        assert self.groups == 1 and self.weights.activation == "none" and len(rows) == len(ids)
+        kernels = self.kernels
+        native.look_up(
+            kernels.instruction_set, kernels.is_bfloat16, self.spec, ids.tolist(), rows_of(rows, self.inputs)
+        )
+        return rows
+
+
+class PackedStack(MatrixStack):
+    """Its matrices lie end to end, each in the format that holds it well."""
+
+    def __init__(self, matrices: Sequence[PackedMatrix]) -> None:
+        self.matrices = matrices
+        ((self.kernels, self.inputs, self.outputs),) = {(m.kernels, m.inputs, m.outputs) for m in matrices}
+        self.spec = native.MatrixStack([matrix.spec for matrix in matrices])
+
+    def apply(self, x: Tensor, experts: Tensor) -> Tensor:
+        x, experts = x.float().contiguous(), experts.int().contiguous()
+        rows, chosen = experts.shape
+        assert rows == x.shape[0]
+        y = x.new_empty(rows * chosen, self.outputs)
+        if y.shape[0]:
+            program, source, target = self.kernels.empty_program(), rows_of(x, self.inputs), rows_of(y, self.outputs)
+            program.add_routed_linear(source, target, self.spec, experts.data_ptr(), chosen)
+            self.kernels.run(program, rows)
+        return y

@@ -1,0 +1,165 @@
+"""A program that runs in one C++ call, or in two if it keeps only some rows for its end."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manymodal.backends.cache import KVCache, Window
+from manymodal.backends.cpu.kernels import NO_NORM, NO_ROTATION, Kernels, NormSpec, RotationSpec, Rows, rows_of
+from manymodal.backends.cpu.matrices import PackedMatrix, PackedStack
+from manymodal.backends.cpu.memory import untouched
+from manymodal.backends.cpu.packing import PANEL, SIDE, pad, round_up
+from manymodal.backends.ops import Attention, Matrix, MatrixStack, Norm, Program, Routing
+from manymodal.backends.rope import Rope
+from manymodal.backends.step import Step
+
+
+class CpuProgram(Program):
+    def __init__(self, kernels: Kernels, max_rows: int) -> None:
+        self._kernels = kernels
+        self._max_rows = max_rows
+        self._body = self._program = kernels.new_program()
+        self._kept: Tensor | None = None  # the buffer whose logit rows go on to `_program`
+        self._preludes: list[Callable[[Step], None]] = []  # they fill buffers from the step
+        self._rotations: dict[Rope, RotationSpec] = {}
+        self._windows: list[Window | None] = []
+        self._buffers: dict[str, Tensor] = {}
+        self._in_use: list[object] = []
+        self._result = ""
+
+    def _buffer(self, name: str, width: int) -> Rows:
+        if name not in self._buffers:
+            # An odd number of cache lines a row spreads a column over all the cache's sets.
+            stride = round_up(width, PANEL) + SIDE
+            self._buffers[name] = untouched((self._max_rows, stride), torch.float32)[:, :width]
+        buffer = self._buffers[name]
+        if buffer.shape[1] != width:
+            raise ValueError(f"buffer {name!r} is {buffer.shape[1]} wide, not {width}")
+        return rows_of(buffer, width)
+
+    def _vector(self, values: Tensor | None, width: int) -> int:
+        if values is None:
+            return 0
+        self._in_use.append(padded := pad(values.float().view(width), 0, SIDE).contiguous())
+        return padded.data_ptr()
+
+    def _norm(self, norm: Norm | None, width: int) -> NormSpec:
+        if norm is None:
+            return NO_NORM
+        return self._vector(norm.weight, width), self._vector(norm.bias, width), norm.eps
+
+    def _kept_alive(self, matrix: PackedMatrix | PackedStack) -> Any:
+        assert matrix.kernels.dtype == self._kernels.dtype
+        self._in_use.append(matrix)
+        return matrix.spec
+
+    def _rotation(self, rope: Rope) -> RotationSpec:
+        if rope not in self._rotations:
+            pairs = len(rope.frequencies)
+            cos, sin, scale = (untouched((self._max_rows, *width), torch.float32) for width in ([pairs], [pairs], []))
+
+            def fill(step: Step) -> None:
+                for buffer, values in zip((cos, sin, scale), rope.at(step, cos.device), strict=True):
+                    if values is not None:
+                        buffer[: len(values)] = values
+
+            self._preludes.append(fill)
+            self._rotations[rope] = cos.data_ptr(), sin.data_ptr(), pairs, scale.data_ptr() if rope.logn_length else 0
+        return self._rotations[rope]
+
+    def embed(self, target: str, table: Matrix, scale: float = 1.0) -> None:
+        assert isinstance(table, PackedMatrix) and not self._result, "it must come first"
+        self._buffer(target, table.inputs)
+        buffer = self._buffers[target]
+
+        def fill(step: Step) -> None:
+            rows = table.look_up_into(step.tokens, buffer[: len(step.tokens)])
+            if scale != 1:
+                rows *= scale
+            for first, embeddings in step.media:
+                rows[first : first + len(embeddings)] = embeddings
+
+        self._preludes.append(fill)
+        self._result = target
+
+    def linear(
+        self, source: str, target: str, matrix: Matrix, *, norm: Norm | None = None, accumulate: bool = False
+    ) -> None:
+        assert isinstance(matrix, PackedMatrix) and (norm is None or matrix.groups == 1)
+        self._program.add_linear(
+            self._buffer(source, matrix.groups * matrix.inputs),
+            self._buffer(target, matrix.groups * matrix.outputs),
+            self._kept_alive(matrix),
+            self._norm(norm, matrix.inputs),
+            accumulate,
+        )
+        self._result = target
+
+    def add_normed(self, source: str, target: str, norm: Norm) -> None:
+        width = len(norm.weight)
+        self._program.add_normed(
+            self._buffer(source, width), self._buffer(target, width), width, self._norm(norm, width)
+        )
+        self._result = target
+
+    def attention(self, source: str, target: str, spec: Attention, cache: KVCache, *, keys: str | None = None) -> None:
+        heads, width = spec.heads, spec.heads.query * spec.heads.size
+        queries = address, stride = self._buffer(source, width if keys else heads.qkv_width)
+        new_keys = self._buffer(keys, heads.kv_width) if keys else (address + width * torch.float32.itemsize, stride)
+        key_norm = self._norm(spec.key_norm, len(spec.key_norm.weight)) if spec.key_norm else NO_NORM
+        if spec.window not in self._windows:
+            self._windows.append(spec.window)
+        self._in_use.append(cache)
+        self._kernels.add_attention(
+            self._program,
+            (queries, new_keys, self._buffer(target, width)),
+            spec,
+            cache,
+            sinks=self._vector(spec.sinks, heads.query),
+            table=self._windows.index(spec.window),
+            norms=(self._norm(spec.query_norm, heads.size), key_norm),
+            rotation=self._rotation(spec.rope) if spec.rope else NO_ROTATION,
+        )
+        self._result = target
+
+    def experts(
+        self, hidden: str, logits: str, routing: Routing, up: MatrixStack, down: MatrixStack, norm: Norm
+    ) -> None:
+        assert isinstance(up, PackedStack) and isinstance(down, PackedStack)
+        assert (up.inputs, up.outputs) == (down.outputs, down.inputs)
+        assert len(up.matrices) == len(down.matrices) == routing.experts + routing.shared
+        assert routing.chosen <= routing.experts and routing.experts % routing.groups == 0
+        counts = (routing.experts, routing.chosen, routing.shared, routing.groups, routing.chosen_groups)
+        rules = (routing.sigmoid, routing.normalise, routing.gated_shared, routing.scale)
+        self._program.add_experts(
+            self._buffer(hidden, up.inputs),
+            self._buffer(logits, routing.experts + routing.gated_shared),
+            self._kept_alive(up),
+            self._kept_alive(down),
+            self._norm(norm, up.inputs),
+            (*counts, *rules, self._vector(routing.bias, routing.experts)),
+        )
+        self._result = hidden
+
+    def keep_logit_rows(self, buffer: str) -> None:
+        assert self._kept is None
+        self._kept, self._program, self._result = self._buffers[buffer], self._kernels.new_program(), buffer
+
+    def run(self, inputs: Mapping[str, Tensor], step: Step | None = None) -> Tensor:
+        (rows,) = {len(x) for x in (*inputs.values(), *([step.tokens] if step else []))}
+        if rows > self._max_rows:
+            raise ValueError(f"{rows} rows given to a program built for {self._max_rows}")
+        for name, x in inputs.items():
+            self._buffers[name][:rows] = x
+        for fill in self._preludes:
+            assert step, "this program needs a step"
+            fill(step)
+        self._kernels.run(self._body, rows, step, self._windows)
+        if self._kept is not None:
+            assert step, "this program needs a step"
+            if rows := len(step.logit_rows):
+                self._kept[:rows] = self._kept.index_select(0, step.logit_rows)
+                self._kernels.run(self._program, rows)
+        return self._buffers[self._result][:rows]

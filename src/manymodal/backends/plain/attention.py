@@ -1,0 +1,115 @@
+"""Paged attention, one sequence at a time."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from manymodal.backends.cache import BLOCK_TOKENS, KVCache, Window, first_visible
+from manymodal.backends.ops import Attention
+from manymodal.backends.plain.norms import apply_norm
+from manymodal.backends.rope import Rotation
+from manymodal.backends.step import Step
+
+T = TypeVar("T")
+
+_QUERIES_AT_ONCE = 128  # where all their scores are held
+
+
+class PreparedStep:
+    """A step, and what all the layers on a device work out from it."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.extents = step.extents()
+        self._made: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def rotation(self, spec: Attention, device: torch.device) -> Rotation | None:
+        rope = spec.rope
+        return None if rope is None else self.once((rope, device), lambda: rope.at(self.step, device))
+
+    def written_slots(self, window: Window | None, device: torch.device) -> Tensor:
+        return self.once(("written", window, device), lambda: self.step.slots[window].to(device, torch.long))
+
+    def visible_slots(self, window: Window | None, device: torch.device) -> Tensor:
+        """All that some row can see, with the sequences end to end."""
+
+        def make() -> Tensor:
+            slots = []
+            for table, (past, rows) in zip(self.step.block_tables[window], self.extents, strict=True):
+                indices = torch.arange(first_visible(window, past), past + rows)
+                slots.append(table[indices // BLOCK_TOKENS] * BLOCK_TOKENS + indices % BLOCK_TOKENS)
+            return torch.cat(slots).to(device, non_blocking=True)
+
+        return self.once(("visible", window, device), make)
+
+
+def _rotate(heads: Tensor, rotation: Rotation | None) -> Tensor:
+    if rotation is None:
+        return heads
+    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+    pairs = cos.shape[-1]
+    x, y, rest = heads.split([pairs, pairs, heads.shape[-1] - 2 * pairs], dim=-1)
+    return torch.cat([x * cos - y * sin, y * cos + x * sin, rest], dim=-1)
+
+
+def store(qkv: Tensor, spec: Attention, cache: KVCache, step: PreparedStep) -> Tensor:
+    """Norm and rotate, put the keys and values in the cache, and return the queries as [rows, heads, size]."""
+    heads, dtype, rotation = spec.heads, cache.keys.dtype, step.rotation(spec, qkv.device)
+    queries, keys, values = qkv.unflatten(1, (-1, heads.size)).tensor_split([heads.query, heads.query + heads.kv], 1)
+    queries = _rotate(apply_norm(queries, spec.query_norm), rotation)
+    if rotation and rotation.query_scale is not None:
+        queries = queries * rotation.query_scale[:, None, None]
+    slots = step.written_slots(spec.window, qkv.device)
+    cache.keys[slots] = _rotate(apply_norm(keys, spec.key_norm), rotation).to(dtype)
+    if not heads.latent:
+        cache.values[slots] = values.to(dtype)
+    return queries.to(dtype)
+
+
+def _mask(window: Window | None, past: int, rows: int, device: torch.device) -> Tensor:
+    queries = torch.arange(past, past + rows, device=device)[:, None]
+    keys = torch.arange(first_visible(window, past), past + rows, device=device)
+    if window is None:
+        return keys <= queries
+    is_near = keys // window.size == queries // window.size if window.chunked else queries - keys < window.size
+    return is_near & (keys <= queries)
+
+
+def _attend_step_by_step(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spec: Attention) -> Tensor:
+    """For what PyTorch's fused attention lacks. Each is [heads, tokens, size]."""
+    k, v, mixed = k.float()[:, None], v.float()[:, None], []
+    for start in range(0, q.shape[1], _QUERIES_AT_ONCE):
+        rows = slice(start, start + _QUERIES_AT_ONCE)
+        scores = (q[:, rows].float().unflatten(0, (len(k), -1)) @ k.mT) * spec.scale
+        if spec.soft_cap:
+            scores = spec.soft_cap * (scores / spec.soft_cap).tanh()
+        if mask is not None:
+            scores = scores.masked_fill(~mask[rows], -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if spec.sinks is not None:
+            total = total.logaddexp(spec.sinks.to(total).view(len(k), -1, 1, 1))
+        mixed.append(((scores - total).exp() @ v).flatten(0, 1))
+    return torch.cat(mixed, dim=1)
+
+
+def attend_by_sequence(queries: Tensor, spec: Attention, cache: KVCache, step: PreparedStep) -> Tensor:
+    mixed, device, window = [], queries.device, spec.window
+    seen = [past + rows - first_visible(window, past) for past, rows in step.extents]
+    by_sequence = queries.split([rows for _, rows in step.extents]), step.visible_slots(window, device).split(seen)
+    for (past, rows), query, slots in zip(step.extents, *by_sequence, strict=True):
+        mask = _mask(window, past, rows, device) if spec.causal and rows > 1 else None
+        q, k, v = (x.transpose(0, 1) for x in (query, cache.keys[slots], cache.values[slots]))
+        if spec.soft_cap or spec.sinks is not None:
+            out = _attend_step_by_step(q, k, v, mask, spec)
+        else:
+            out = F.scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=spec.scale, enable_gqa=True)[0]
+        mixed.append(out.transpose(0, 1))
+    return torch.cat(mixed)

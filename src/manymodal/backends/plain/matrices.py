@@ -1,0 +1,66 @@
+"""Matrices as PyTorch tensors."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from manymodal.backends.ops import Activation, Matrix, MatrixStack
+
+Product = Callable[[Tensor], Tensor]
+
+
+def _activate(y: Tensor, activation: Activation) -> Tensor:
+    match activation:
+        case "swiglu" | "geglu":
+            gate, up = y.chunk(2, dim=-1)
+            return (F.silu(gate) if activation == "swiglu" else _activate(gate, "gelu_tanh")) * up
+        case "gelu":
+            return F.gelu(y)
+        case "gelu_tanh":
+            return F.gelu(y, approximate="tanh")
+        case "quick_gelu":
+            return y * (1.702 * y).sigmoid()
+    return y
+
+
+@dataclass
+class PlainMatrix(Matrix):
+    weight: Tensor  # empty if it is quantized; with three dimensions, it maps each run of columns by itself
+    bias: Tensor | None = None
+    activation: Activation = "none"
+    quantized: Product | None = None
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        return self.weight[ids.to(self.weight.device, non_blocking=True)].float()
+
+    def apply(self, x: Tensor) -> Tensor:
+        return _activate(self._product(x.to(self.weight)), self.activation).to(x.device)
+
+    def _product(self, x: Tensor) -> Tensor:
+        if self.weight.ndim == 3:
+            return torch.einsum("rgi,goi->rgo", x.unflatten(1, (len(self.weight), -1)), self.weight).flatten(1).float()
+        if self.quantized:
+            return self.quantized(x).float() + (0 if self.bias is None else self.bias)
+        return F.linear(x, self.weight, self.bias).float()
+
+
+def places_by_expert(experts: Tensor, count: int) -> Iterator[tuple[int, Tensor]]:
+    """Each expert that was chosen, with its places in the flattened choices."""
+    chosen = experts.flatten()
+    places = chosen.argsort().split(chosen.bincount(minlength=count).tolist())
+    return ((expert, found) for expert, found in enumerate(places) if len(found))
+
+
+@dataclass
+class PlainStack(MatrixStack):
+    matrices: Sequence[PlainMatrix]  # views of one tensor, unless they are quantized
+
+    def apply(self, x: Tensor, experts: Tensor) -> Tensor:
+        places, results = [], []
+        for expert, found in places_by_expert(experts, len(self.matrices)):
+            places.append(found)
+            results.append(self.matrices[expert].apply(x[found // experts.shape[1]]))
+        return torch.cat(results)[torch.cat(places).argsort()]

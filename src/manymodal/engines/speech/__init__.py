@@ -1,1 +1,0 @@
-"""The engine for speech models: continuous batching over windows of audio."""

@@ -1,0 +1,75 @@
+"""What the batched engine runs, and what is known of it before any weight is read."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from manymodal.backends.cache import CacheSpec, KVCache, Window
+from manymodal.backends.ops import Backend
+from manymodal.backends.step import Step
+from manymodal.weights.store import Weights
+
+# Turns a media span's payload into [span length, hidden size].
+MediaEncoder = Callable[[Any], Tensor]
+
+
+class LongRope(NamedTuple):
+    """Other frequencies take over past `after` tokens, and from the start for a prompt that is longer."""
+
+    after: int
+    recomputes: bool  # a reply that grows past it has all its keys computed again, as Phi-3's do
+
+    def stretch_for(self, prompt_length: int) -> float:
+        """As `Step.rope_stretch` has it."""
+        return 2.0 if prompt_length > self.after else 1.0
+
+
+class Model(ABC):
+    remark = ""  # for the operator
+    has_experts = False
+    long_rope: LongRope | None = None
+
+    def __init__(self, backend: Backend, cache_specs: Sequence[CacheSpec], encoder: MediaEncoder | None) -> None:
+        self.backend = backend
+        self.cache_specs = cache_specs
+        self._encoder = encoder
+
+    @abstractmethod
+    def allocate(self, max_rows: int, blocks: Mapping[Window | None, int]) -> None:
+        """Reserve the buffers, and a cache with so many blocks for each group of layers. Call it once."""
+
+    @abstractmethod
+    def forward(self, step: Step) -> Tensor:
+        """Float32 logits for the step's logit rows. The next step may overwrite them."""
+
+    def encode(self, media: Any) -> Tensor:
+        """Runs on a thread of its own, beside the steps."""
+        assert self._encoder, "this model has no media encoder"
+        return self._encoder(media)
+
+    def _new_caches(self, blocks: Mapping[Window | None, int]) -> list[KVCache]:
+        caches: list[KVCache] = []
+        for layer, spec in enumerate(self.cache_specs):
+            if spec.shared_with is None:
+                caches.append(self.backend.kv_cache(spec, blocks[spec.window], layer))
+            else:
+                caches.append(caches[spec.shared_with])
+        return caches
+
+
+class Architecture(ABC):
+    """A decoder as its config describes it."""
+
+    unused_tensors: Sequence[str] = ()  # patterns for what its checkpoints may hold, and it never uses
+
+    @abstractmethod
+    def missing_feature(self) -> str | None:
+        """What the config needs that this cannot honour, if anything. If so, nothing else may be asked."""
+
+    @abstractmethod
+    def cache_specs(self) -> Sequence[CacheSpec]: ...
+
+    @abstractmethod
+    def load(self, weights: Weights, backend: Backend, encoder: MediaEncoder | None = None) -> Model: ...

@@ -1,0 +1,56 @@
+"""The model that runs a transformers module."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from manymodal.backends.cache import CacheSpec, Window
+from manymodal.backends.ops import Attention, Backend
+from manymodal.backends.step import Step
+from manymodal.layers.model import MediaEncoder, Model
+from manymodal.layers.transformers_model.module import PackedModule
+
+
+def _widened(heads: Tensor, size: int) -> Tensor:
+    """Latent attention's values are narrower than its keys."""
+    return F.pad(heads, (0, missing)) if (missing := size - heads.shape[-1]) else heads
+
+
+class TransformersModel(Model):
+    remark = "layers from transformers"
+
+    def __init__(
+        self,
+        backend: Backend,
+        encoder: MediaEncoder | None,
+        module: PackedModule,
+        specs: Sequence[Attention],
+        cache_specs: Sequence[CacheSpec],
+    ) -> None:
+        """The specs are those of the module's calls of attention, in order."""
+        super().__init__(backend, cache_specs, encoder)
+        self.module, self._specs, self.long_rope = module, specs, module.long_rope
+
+    def allocate(self, max_rows: int, blocks: Mapping[Window | None, int]) -> None:
+        self._caches = self._new_caches(blocks)
+
+    def forward(self, step: Step) -> Tensor:
+        assert not step.media
+        calls = zip(self._specs, self._caches, strict=True)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, mask: object, options: Mapping[str, Any]) -> Tensor:
+            spec, cache = next(calls)
+            if (sinks := options.get("s_aux")) is not None:
+                spec = replace(spec, sinks=sinks)
+            size = spec.heads.size
+            qkv = torch.cat([_widened(heads[0].transpose(0, 1), size) for heads in (query, key, value)], dim=1)
+            mixed = self.backend.attend(qkv.flatten(1).float(), spec, cache, step)
+            return mixed.view(1, len(mixed), -1, size)[..., : value.shape[-1]].contiguous()
+
+        logits = self.module(step, attend)
+        assert next(calls, None) is None, "the model skipped a layer that it ran when it was loaded"
+        return logits

@@ -1,0 +1,98 @@
+"""Finds each of a module's parameters among the stored tensors, by transformers' own rules for renaming and fusing."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from manymodal.core.errors import LoadError
+from manymodal.layers.transformers_model import CannotHonour
+from manymodal.weights.store import Weights
+from manymodal.weights.weight import Weight
+
+# Each stacks a tensor for every expert. The second then puts the rows of several such stacks together.
+_STACKINGS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+
+
+def _weight(read: Callable[[], Tensor], outputs: int, inputs: int, name: str, transposed: bool) -> Weight:
+    if transposed:
+        return Weight.lazy(inputs, outputs, lambda: read().T, name)
+    return Weight.lazy(outputs, inputs, read, name)
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A parameter that is stored as one tensor."""
+
+    name: str
+
+    def tensor(self, weights: Weights, like: Tensor) -> Tensor:
+        return weights.reader(self.name, *like.shape, floats=like.is_floating_point())()
+
+    def matrices(self, weights: Weights, shape: tuple[int, ...], transposed: bool) -> list[Weight]:
+        """One for each expert, or just one."""
+        read, (outputs, inputs) = weights.reader(self.name, *shape), shape[-2:]
+        readers = [read] if len(shape) == 2 else [lambda e=expert: read()[e] for expert in range(shape[0])]
+        return [_weight(reader, outputs, inputs, self.name, transposed) for reader in readers]
+
+
+@dataclass(frozen=True)
+class ByExpert:
+    """A parameter that is stored as one tensor or more for each expert."""
+
+    parts: tuple[tuple[str, ...], ...]  # the names of each part, by expert
+
+    def tensor(self, weights: Weights, like: Tensor) -> Tensor:
+        return torch.stack([torch.cat([read() for _, read in parts]) for parts in self._readers(weights, like.shape)])
+
+    def matrices(self, weights: Weights, shape: tuple[int, ...], transposed: bool) -> list[Weight]:
+        assert not transposed or len(self.parts) == 1
+        rows = shape[1] // len(self.parts)
+        return [
+            Weight.fuse([_weight(read, rows, shape[2], name, transposed) for name, read in parts])
+            for parts in self._readers(weights, shape)
+        ]
+
+    def _readers(self, weights: Weights, shape: tuple[int, ...]) -> list[list[tuple[str, Callable[[], Tensor]]]]:
+        for names in self.parts:
+            if len(names) != shape[0]:
+                raise LoadError(
+                    f"The weights in {weights.folder} hold {len(names)} tensors like {names[0]}, "
+                    f"but config.json calls for {shape[0]} experts."
+                )
+        each = (shape[1] // len(self.parts), *shape[2:])
+        return [[(name, weights.reader(name, *each)) for name in names] for names in zip(*self.parts, strict=True)]
+
+
+Source = Whole | ByExpert
+
+
+def find_sources(module: Any, stored: Iterable[str]) -> Mapping[str, Source]:
+    """For each parameter and stored buffer that the checkpoint has."""
+    wanted, prefix, rules = module.state_dict(), module.base_model_prefix, get_model_conversion_mapping(module)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    sources: dict[str, Source] = {}
+    converted: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name in sorted(stored, key=dot_natural_key):
+        target, pattern = rename_source_key(name, renamings, converters, prefix, wanted)
+        if target not in wanted and name in wanted:
+            target, pattern = name, None
+        if target in wanted and pattern:
+            converted[target][pattern].append(name)
+        elif target in wanted:
+            sources[target] = Whole(name)
+    for target, found in converted.items():
+        converter = converter_of[next(iter(found))]
+        if [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations] not in _STACKINGS:
+            raise CannotHonour(f"the conversion that makes {target} from the stored tensors")
+        if len(converter.operations) > 1 and (absent := [p for p in converter.source_patterns if p not in found]):
+            raise LoadError(f"The weights lack the tensors {absent[0]} that {target} is made of.")
+        sources[target] = ByExpert(tuple(tuple(found[p]) for p in converter.source_patterns if p in found))
+    return sources

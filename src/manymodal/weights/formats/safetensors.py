@@ -1,0 +1,34 @@
+"""One shard in safetensors."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from manymodal.core.errors import LoadError
+from manymodal.weights.formats.file import TensorInfo
+
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def _info(header: Any) -> TensorInfo:
+    kind = header.get_dtype().partition("_")[0]  # such as BF16, I32 or F8
+    bits = int("".join(filter(str.isdigit, kind)) or 8)
+    return TensorInfo(tuple(header.get_shape()), max(bits // 8, 1), _FLOATS.get(kind))
+
+
+class SafetensorsFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            with safe_open(path, "pt") as shard:
+                self.tensors = {name: _info(shard.get_slice(name)) for name in shard.keys()}  # noqa: SIM118
+        except (SafetensorError, OSError) as error:
+            raise LoadError(f"{path} is missing, cut short or damaged ({error}). Download it again.") from error
+
+    def read(self, name: str) -> Tensor:
+        # Opening the shard anew each time lets go of its pages, so weights are never resident twice.
+        with safe_open(self._path, "pt") as shard:
+            return shard.get_tensor(name)

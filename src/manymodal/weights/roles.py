@@ -1,0 +1,26 @@
+"""What a matrix is for, told from its name. This is the one rule of what gets quantized, and of where it is placed."""
+
+import re
+from typing import Literal
+
+# Quantization takes the layers, and int8 the head too. Routers and embeddings are kept exact, since a small error in
+# them picks another expert or is never averaged out. The others are encoders and their projectors.
+Role = Literal["layer", "head", "exact", "other"]
+
+_IN_A_DECODER_LAYER = r"(?!.*(?:visual|vision|audio|projector|connector)).*?\.(\d+)\."
+_ROUTER = r".*\.(?:gate|router|shared_expert_gate)\b"
+
+# For transformers, which wants a pattern for the modules that it is to leave alone.
+NOT_IN_A_LAYER = rf"(?:{_ROUTER}|(?!{_IN_A_DECODER_LAYER}))"
+
+
+def layer_of(name: str) -> int | None:
+    """The index of the decoder's layer that holds this tensor, if one does."""
+    return int(found[1]) if (found := re.match(_IN_A_DECODER_LAYER, name)) else None
+
+
+def role_of(name: str) -> Role:
+    """Heads and embeddings are named in too many ways, so whoever reads one says so."""
+    if layer_of(name) is None:
+        return "other"
+    return "exact" if re.match(_ROUTER, name) else "layer"
