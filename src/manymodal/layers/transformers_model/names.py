@@ -1,5 +1,6 @@
 """Finds each of a module's parameters among the stored tensors, by transformers' own rules for renaming and fusing."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,18 +12,26 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from manymodal.core.errors import LoadError
-from manymodal.layers.transformers_model import CannotHonour
 from manymodal.weights.store import Weights
 from manymodal.weights.weight import Weight
 
+Read = Callable[[], Tensor]
+
 # Each stacks a tensor for every expert. The second then puts the rows of several such stacks together.
+# These are done without reading, since a layer's experts may take many gigabytes.
 _STACKINGS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
-def _weight(read: Callable[[], Tensor], outputs: int, inputs: int, name: str, transposed: bool) -> Weight:
+def _weight(read: Read, outputs: int, inputs: int, name: str, transposed: bool) -> Weight:
     if transposed:
         return Weight.lazy(inputs, outputs, lambda: read().T, name)
     return Weight.lazy(outputs, inputs, read, name)
+
+
+def _matrices(read: Read, shape: tuple[int, ...], name: str, transposed: bool) -> list[Weight]:
+    """One for each expert, or just one."""
+    readers = [read] if len(shape) == 2 else [lambda e=expert: read()[e] for expert in range(shape[0])]
+    return [_weight(reader, shape[-2], shape[-1], name, transposed) for reader in readers]
 
 
 @dataclass(frozen=True)
@@ -35,10 +44,7 @@ class Whole:
         return weights.reader(self.name, *like.shape, floats=like.is_floating_point())()
 
     def matrices(self, weights: Weights, shape: tuple[int, ...], transposed: bool) -> list[Weight]:
-        """One for each expert, or just one."""
-        read, (outputs, inputs) = weights.reader(self.name, *shape), shape[-2:]
-        readers = [read] if len(shape) == 2 else [lambda e=expert: read()[e] for expert in range(shape[0])]
-        return [_weight(reader, outputs, inputs, self.name, transposed) for reader in readers]
+        return _matrices(weights.reader(self.name, *shape), shape, self.name, transposed)
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class ByExpert:
             for parts in self._readers(weights, shape)
         ]
 
-    def _readers(self, weights: Weights, shape: tuple[int, ...]) -> list[list[tuple[str, Callable[[], Tensor]]]]:
+    def _readers(self, weights: Weights, shape: tuple[int, ...]) -> list[list[tuple[str, Read]]]:
         for names in self.parts:
             if len(names) != shape[0]:
                 raise LoadError(
@@ -69,7 +75,49 @@ class ByExpert:
         return [[(name, weights.reader(name, *each)) for name in names] for names in zip(*self.parts, strict=True)]
 
 
-Source = Whole | ByExpert
+@dataclass(frozen=True, eq=False)
+class Converted:
+    """A parameter that transformers' own code makes from stored tensors, in any other way."""
+
+    target: str
+    convert: Callable[[Weights], Mapping[str, Any]]
+    first_source: str
+
+    def tensor(self, weights: Weights, like: Tensor) -> Tensor:
+        made = self.convert(weights)[self.target]
+        if (made := made[0] if isinstance(made, list) else made).shape != like.shape:
+            raise LoadError(
+                f"The tensor {self.first_source} in {weights.folder} gives {self.target} the shape {list(made.shape)}, "
+                f"but config.json calls for {list(like.shape)}."
+            )
+        return made
+
+    def matrices(self, weights: Weights, shape: tuple[int, ...], transposed: bool) -> list[Weight]:
+        made = self.tensor(weights, torch.empty(shape, device="meta"))
+        return _matrices(lambda: made, shape, self.first_source, transposed)
+
+
+Source = Whole | ByExpert | Converted
+
+
+def _made_by(converter: Any, module: Any, target: str, found: Mapping[str, list[str]]) -> Mapping[str, Source]:
+    """`found` has the stored names that match each of the converter's patterns. It may make more than `target`."""
+    operations = [(type(operation).__name__, getattr(operation, "dim", None)) for operation in converter.operations]
+    if operations in _STACKINGS:
+        if len(operations) > 1 and (absent := [p for p in converter.source_patterns if p not in found]):
+            raise LoadError(f"The weights lack the tensors {absent[0]} that {target} is made of.")
+        return {target: ByExpert(tuple(tuple(found[p]) for p in converter.source_patterns if p in found))}
+
+    def convert(weights: Weights) -> Mapping[str, Any]:
+        fresh = copy.deepcopy(converter)
+        for pattern, names in found.items():
+            for name in names:
+                fresh.add_tensor(target, name, pattern, weights.reader(name, *weights.stored[name].shape))
+        return fresh.convert(target, model=module, config=module.config)
+
+    first_source = next(iter(found.values()))[0]
+    targets = {target, *(target.replace(converter.target_patterns[0], other) for other in converter.target_patterns)}
+    return {name: Converted(name, convert, first_source) for name in targets}
 
 
 def find_sources(module: Any, stored: Iterable[str]) -> Mapping[str, Source]:
@@ -89,10 +137,5 @@ def find_sources(module: Any, stored: Iterable[str]) -> Mapping[str, Source]:
         elif target in wanted:
             sources[target] = Whole(name)
     for target, found in converted.items():
-        converter = converter_of[next(iter(found))]
-        if [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations] not in _STACKINGS:
-            raise CannotHonour(f"the conversion that makes {target} from the stored tensors")
-        if len(converter.operations) > 1 and (absent := [p for p in converter.source_patterns if p not in found]):
-            raise LoadError(f"The weights lack the tensors {absent[0]} that {target} is made of.")
-        sources[target] = ByExpert(tuple(tuple(found[p]) for p in converter.source_patterns if p in found))
+        sources |= _made_by(converter_of[next(iter(found))], module, target, found)
     return sources

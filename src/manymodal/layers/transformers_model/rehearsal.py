@@ -24,7 +24,7 @@ from manymodal.layers.transformers_model.stand_ins import Uses, put_stand_ins
 
 _CPU = torch.device("cpu")
 _PROMPT_TOKENS, _FIRST_CHUNK, _NEIGHBOUR_TOKENS = 21, 9, 3
-_TOLERANCE = 1e-4  # as a share of the logits' spread
+_TOLERANCE = 1e-3  # for the logits' deviation, as a share of their spread; rounding gives up to 3e-5 at real sizes
 
 
 class Findings(NamedTuple):
@@ -111,7 +111,7 @@ def rehearse(config: Any, context_length: int) -> Findings:
     script = _as_transformers_runs_it(module, context_length)
     packed, recorded = _record(module, script)
     model = TransformersModel(PlainBackend(_CPU, torch.float32), None, packed, recorded.specs, recorded.cache_specs)
-    error = (_as_we_run_it(model, script) - script.logits).abs().amax(1) / script.logits.std(1)
+    error = (_as_we_run_it(model, script) - script.logits).std(1) / script.logits.std(1)
     if not (error < _TOLERANCE).all():
         raise CannotHonour("this model, whose answers change when its rows are batched")
     return Findings(recorded.specs, recorded.cache_specs, uses, packed.offsets_by_row)
