@@ -2,18 +2,22 @@ PYTHON ?= $(or $(shell for p in python3 python3.13 python3.12 python3.11 python;
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done), \
 	$(error Python 3.11 or newer was not found; name it with PYTHON=/path/to/python))
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SOURCES := pyproject.toml constraints.txt $(wildcard src/manymodal/backends/cpu/csrc/*)
 
-.PHONY: run test test-asan test-vllm lint bench peers
+.PHONY: run test test-slow test-asan test-vllm lint bench peers
 
 run: .venv/installed
 	$(BIN)/manymodal serve $(or $(MODEL),--config configs/default.yaml) $(ARGS)
 
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow $(ARGS)
 
 test-asan: .venv/installed-dev
-	$(BIN)/python -m tests.kernels.under_asan $(ARGS)
+	$(BIN)/python -m tests.backends.under_asan $(ARGS)
 
 test-vllm: .venv-vllm/installed
 	VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo .venv-vllm/vllm/bin/pytest tests/on_vllm $(ARGS)

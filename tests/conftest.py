@@ -1,3 +1,4 @@
+import gc
 from functools import cache
 
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import settings
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.families.base import FamilyOptions
 from manymodal.families.registry import family_for
-from manymodal.serving.pipeline import ServedModel
+from manymodal.loading.source import LoadedModel
 from tests.support import miniatures
 from tests.support.running import load, loaded
 from tests.support.scripted import ScriptedEngine
@@ -24,6 +25,13 @@ def serving(*models):
     from tests.support.http import serving  # late, so that tests/gpu runs without the web stack
 
     return serving(*models)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def keep_collections_short():
+    """Every load and unload collects garbage, which takes a second if it must look through all that is imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +76,7 @@ def scripted_model(tiny_text):
         family = family_for(checkpoint)(checkpoint, FamilyOptions(model_options=model_options or {}))
         engine = ScriptedEngine(family.context_length, **engine_options)
         engine.script = [*family.tokenizer.encode("Hello there"), miniatures.END_IDS[0]]
-        return ServedModel("scripted", family, engine)
+        return LoadedModel("scripted", family, engine)
 
     return make
 

@@ -127,6 +127,7 @@ SCHEMAS = [
 ]
 
 
+@pytest.mark.slow
 def test_two_hundred_sampled_replies_validate_or_run_out(smol):
     def sample(schema):
         layout = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}

@@ -21,6 +21,8 @@ from tests.support.http import user
 from tests.support.pictures import drawing, image_part
 from tests.support.running import wait_until
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 LOCAL = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 LOCAL["RAY_AUTH_TOKEN"] = secrets.token_hex()

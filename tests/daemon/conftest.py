@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from manymodal.loading.chat import EngineLoader
+from manymodal.loading.chat import ChatLoader
 
 
 class Loads:
@@ -15,7 +15,7 @@ class Loads:
 
 @pytest.fixture
 def loads(monkeypatch):
-    seen, batched = Loads(), EngineLoader._batched
+    seen, batched = Loads(), ChatLoader._batched
 
     def watched(source, *arguments):
         seen.names.append(source.entry.served_name)
@@ -24,5 +24,5 @@ def loads(monkeypatch):
             raise seen.errors.pop()
         return batched(source, *arguments)
 
-    monkeypatch.setattr(EngineLoader, "_batched", watched)
+    monkeypatch.setattr(ChatLoader, "_batched", watched)
     return seen

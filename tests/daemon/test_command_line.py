@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import httpx
 
 SERVE = [sys.executable, "-m", "manymodal", "serve"]
-WITHOUT_NATIVE = "import sys; sys.modules['manymodal.kernels._native'] = None; import manymodal.__main__"
+WITHOUT_NATIVE = "import sys; sys.modules['manymodal.backends.cpu._native'] = None; import manymodal.__main__"
 
 
 @contextmanager

@@ -183,7 +183,7 @@ def test_a_long_load_keeps_a_stream_alive_and_has_a_deadline(abc, loads, monkeyp
 def test_a_running_request_finishes_before_its_model_goes(abc, pool, monkeypatch, cause):
     with serving_on_demand(*abc, max_loaded_models=1, idle_timeout=1 if cause == "idleness" else None) as api:
         reply = running_slowly(api, "a", pool, monkeypatch, max_tokens=15)
-        decoder = weakref.ref(api.catalog.find("a").model.engine.runner._decoder)
+        decoder = weakref.ref(api.catalog.find("a").model.engine.runner.model)
         if cause != "idleness":
             assert (admin(api, "a", "unload") if cause == "unload" else api.post(model="b")).status_code == 200
         assert reply.result().json()["usage"]["completion_tokens"] == 15
@@ -262,6 +262,7 @@ def test_turns_share_time_rather_than_steps(monkeypatch):
     assert abs(used[1] - used[10]) <= 20
 
 
+@pytest.mark.slow
 def test_twenty_loads_and_unloads_leave_memory_where_it_was():
     resident = []
     with serving_on_demand(ModelEntry(model=str(downloaded(SMOL_TEXT_LARGER)), name="a")) as api:

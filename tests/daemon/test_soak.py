@@ -17,7 +17,7 @@ import pytest
 from manymodal.config.settings import ModelEntry
 from manymodal.engines.batched.runner import Runner
 from manymodal.loading import hardware
-from manymodal.loading.chat import EngineLoader
+from manymodal.loading.chat import ChatLoader
 from tests.support.http import CHAT, content, data_events, deltas, serving_on_demand, user
 from tests.support.pictures import drawing, image_part
 from tests.support.running import wait_until
@@ -38,7 +38,7 @@ def questions():
 
 
 def inject_faults(monkeypatch):
-    run, batched, draws = Runner.run, EngineLoader._batched, random.Random(0)
+    run, batched, draws = Runner.run, ChatLoader._batched, random.Random(0)
 
     def faulty_run(runner, chunks, samplers):
         for chunk in chunks:
@@ -53,7 +53,7 @@ def inject_faults(monkeypatch):
         return batched(source, *arguments)
 
     monkeypatch.setattr(Runner, "run", faulty_run)
-    monkeypatch.setattr(EngineLoader, "_batched", faulty_load)
+    monkeypatch.setattr(ChatLoader, "_batched", faulty_load)
 
 
 class Client:

@@ -1,22 +1,24 @@
 """Whatever happens, in whatever order, the scheduler's and the cache's accounts balance."""
 
 from collections import Counter
-from itertools import takewhile
+from itertools import product, takewhile
 
+import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from manymodal.backends.ops import blocks_for
+from manymodal.backends.cache import NO_BLOCK, CacheLayout, CacheSpec, Window, blocks_for, first_visible
 from manymodal.core.prompt import MediaSpan, Prompt
-from manymodal.engines.batched.cache import BlockPool
-from manymodal.engines.batched.proposers import Drafter
+from manymodal.engines.batched.cache import PagedCache
+from manymodal.engines.batched.proposers import NgramProposer
 from manymodal.engines.batched.scheduler import Scheduler, StepLimits
 from manymodal.engines.batched.sequence import Sequence
 
 LIMITS = StepLimits(sequences=4, prefill_tokens=40, prefill_tokens_beside_streams=20, rows_with_drafts=9)
 CONTEXT = 96
 PICTURES = [b"a", b"b"]
+GROUPS = [[None], [None, Window(20)], [Window(7)], [None, Window(32, chunked=True), Window(16)]]
 
 
 def meaning(sequence, position, draft=()):
@@ -25,18 +27,26 @@ def meaning(sequence, position, draft=()):
     return tokens, tuple(span.key for span in sequence.media_in(0, position + 1))
 
 
+def slot(sequence, window, position):
+    block = sequence.block_tables[window][position // 16]
+    assert block != NO_BLOCK
+    return window, block, position % 16
+
+
 class Accounts(RuleBasedStateMachine):
-    @initialize(blocks=st.integers(blocks_for(CONTEXT), 16))
-    def start(self, blocks):
+    @initialize(windows=st.sampled_from(GROUPS), extra_blocks=st.integers(0, 10))
+    def start(self, windows, extra_blocks):
         self.encoded, self.live, self.memory = set(), [], {}
-        self.pool = BlockPool(blocks)
-        self.scheduler = Scheduler(self.pool, LIMITS, self.encoded)
+        layout = CacheLayout([CacheSpec(1, 1, window) for window in windows], torch.int8)
+        size = layout.bytes_for(CONTEXT) + extra_blocks * layout.block_bytes.total()
+        self.cache = PagedCache(layout.divide(size, CONTEXT, LIMITS.sequences))
+        self.scheduler = Scheduler(self.cache, LIMITS, self.encoded)
 
     @rule(runs=st.lists(st.sampled_from([1, 2]), min_size=1, max_size=6), picture=st.sampled_from([None, *PICTURES]))
     def add(self, runs, picture):
         tokens = [token for token in runs for _ in range(13)]
         prompt = Prompt(tokens, [MediaSpan(4, 8, picture, None)] if picture else ())
-        self.live.append(Sequence(prompt, drafter=Drafter(CONTEXT, least_chance=0)))
+        self.live.append(Sequence(prompt, proposer=NgramProposer(CONTEXT, least_chance=0)))
         self.scheduler.add(self.live[-1])
 
     @rule(picture=st.sampled_from(PICTURES))
@@ -56,9 +66,8 @@ class Accounts(RuleBasedStateMachine):
             assert sum(chunk.rows for chunk in chunks) <= LIMITS.sequences + LIMITS.prefill_tokens
             for chunk in chunks:
                 sequence = chunk.sequence
-                for position in range(chunk.start, chunk.start + chunk.rows):
-                    slot = sequence.blocks[position // 16], position % 16
-                    self.memory[slot] = meaning(sequence, position, chunk.draft)
+                for window, position in product(self.cache.pools, range(chunk.start, chunk.start + chunk.rows)):
+                    self.memory[slot(sequence, window, position)] = meaning(sequence, position, chunk.draft)
                 if not fails:
                     accepted = len(list(takewhile(lambda token: token == 1, chunk.draft[:3])))
                     sequence.tokens += [1] * (accepted + chunk.reaches_end)
@@ -72,30 +81,34 @@ class Accounts(RuleBasedStateMachine):
     def every_sequence_is_in_one_queue(self):
         assert Counter([*self.scheduler.running, *self.scheduler.waiting]) == Counter(self.live)
         assert len(self.scheduler.running) <= LIMITS.sequences
-        assert not any(sequence.blocks for sequence in self.scheduler.waiting)
+        assert not any(any(sequence.block_tables.values()) for sequence in self.scheduler.waiting)
 
     @invariant()
     def every_block_is_in_one_place(self):
-        pool = self.pool
-        assert pool._holders == Counter(block for sequence in self.live for block in sequence.blocks)
-        places = [*pool._holders, *pool._idle, *pool._empty, *range(pool._never_used, pool.size)]
-        assert sorted(places) == list(range(pool.size))
-        assert pool._key_of == {block: key for key, block in pool._block_of.items()}
-        assert set(pool._idle) <= pool._key_of.keys() <= {*pool._idle, *pool._holders}
+        for window, pool in self.cache.pools.items():
+            held = (block for sequence in self.live for block in sequence.block_tables[window] if block != NO_BLOCK)
+            assert pool._holders == Counter(held)
+            kept = [*pool._idle, *pool._expendable]
+            places = [*pool._holders, *kept, *pool._empty, *range(pool._never_used, pool.size)]
+            assert sorted(places) == list(range(pool.size))
+            assert pool._key_of == {block: key for key, block in pool._block_of.items()}
+            assert set(kept) <= pool._key_of.keys() <= {*kept, *pool._holders}
 
     @invariant()
-    def every_sequence_reads_its_own_past(self):
-        for sequence in self.live:
-            assert sequence.missing_blocks >= 0
+    def every_sequence_reads_its_own_past_and_holds_no_more(self):
+        for sequence, window in product(self.live, self.cache.pools):
+            first, table = first_visible(window, sequence.computed), sequence.block_tables[window]
+            assert len(table) <= blocks_for(len(sequence.tokens))
+            assert set(table[: first // 16]) <= {NO_BLOCK}
             assert sequence.cached_tokens < sequence.prompt_length
-            for position in range(sequence.computed):
-                assert self.memory[sequence.blocks[position // 16], position % 16] == meaning(sequence, position)
+            for position in range(first, sequence.computed):
+                assert self.memory[slot(sequence, window, position)] == meaning(sequence, position)
 
     def teardown(self):
-        if hasattr(self, "pool"):
+        if hasattr(self, "cache"):
             self.encoded.update(PICTURES)
             self.step(CONTEXT * (len(self.live) + 1), fails=False)
-            assert (self.live, self.pool.available) == ([], self.pool.size)
+            assert (self.live, self.cache.used) == ([], 0)
 
 
 TestAccounts = Accounts.TestCase

@@ -7,8 +7,8 @@ import psutil
 import pytest
 import torch
 
-from manymodal.backends.choose import choose_kernels
-from manymodal.backends.ops import Attention, Heads, Segment
+from manymodal.backends.choose import choose_backend
+from manymodal.backends.ops import Attention, Heads
 from manymodal.core.prompt import MediaSpan
 from manymodal.core.request import RawPrompt
 from manymodal.engines.batched.media_cache import MediaCache
@@ -16,6 +16,7 @@ from tests.support.oracle import our_chat
 from tests.support.outside import unavailable
 from tests.support.pictures import drawing
 from tests.support.running import alone, greedy, is_idle, load, together, tokens_and_scores
+from tests.support.steps import step
 
 
 @pytest.fixture
@@ -87,8 +88,8 @@ def test_embeddings_in_use_are_kept_past_the_caches_budget():
 
 @pytest.mark.parametrize("kind", ["auto", "plain"])
 def test_a_cache_takes_memory_only_as_it_is_used(kind):
-    kernels, heads = choose_kernels(torch.device("cpu"), torch.float32, kind), Heads(8, 8, 64)
+    backend, spec = choose_backend(torch.device("cpu"), torch.float32, kind), Attention(Heads(8, 8, 64), 1.0)
     before = psutil.Process().memory_info().rss
-    (program := kernels.program(16)).attention("qkv", "out", Attention(heads, 1.0), kernels.kv_cache(heads, 2**15))
-    program.run({"qkv": torch.ones(16, heads.qkv_width)}, [Segment(0, 16, [0])])
+    (program := backend.program(16)).attention("qkv", "out", spec, backend.kv_cache(spec.cache_spec, 2**15))
+    program.run({"qkv": torch.ones(16, spec.heads.qkv_width)}, step((0, 16, [0])))
     assert psutil.Process().memory_info().rss - before < 100 << 20  # of 2 GiB

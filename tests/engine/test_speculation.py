@@ -7,7 +7,7 @@ import pytest
 
 from manymodal.core.errors import GenerationFailed
 from manymodal.core.request import RawPrompt
-from manymodal.engines.batched.proposers import Drafter
+from manymodal.engines.batched.proposers import NgramProposer
 from manymodal.families.registry import FAMILIES
 from tests.models.test_conformance import asking
 from tests.support.http import serving
@@ -18,9 +18,9 @@ from tests.support.running import alone, greedy, is_idle, load, together, tokens
 def steps_and_waste(prompt, reply):
     """The steps that `reply` takes, and the drafted tokens that were wrong."""
     tokens, whole = list(prompt), [*prompt, *reply]
-    drafter, steps, wasted = Drafter(len(whole), 0.4), 0, 0
+    proposer, steps, wasted = NgramProposer(len(whole), 0.4), 0, 0
     while len(tokens) < len(whole):
-        draft = list(drafter.draft(tokens, 7))
+        draft = list(proposer.propose(tokens, 7))
         assert len(tokens) + len(draft) < len(whole)
         while draft and draft[0] == whole[len(tokens)]:
             tokens.append(draft.pop(0))
@@ -82,7 +82,7 @@ def test_every_family_gives_the_same_constrained_reply(miniature, model_type):
     right = counting_drafts(guessing)
     schema = {"enum": [["Hello there, friend."] * 8]}
     with serving(guessing, plodding) as api:
-        fields = asking(api, "Hello") | {"max_tokens": 150}
+        fields = asking(guessing, "Hello") | {"max_tokens": 150}
         fields["response_format"] = {"type": "json_schema", "json_schema": {"name": "echoes", "schema": schema}}
         ours, expected = (api.chat(**fields, model=name) for name in ("tiny", "plodding"))
     assert (ours["choices"], ours["usage"]) == (expected["choices"], expected["usage"])

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import manymodal
-from manymodal.backends.cuda.backend import CudaKernels
+from manymodal.backends.cuda.backend import CudaBackend
 from manymodal.loading import hardware
-from tests.kernels.test_cuda_logic import attention_error, draws_and_logits, twin
+from tests.backends.test_cuda_logic import attention_error, draws_and_logits, twin
 from tests.support.cases import ALL, IN_TRANSFORMERS, assert_cases_pass, logprobs_for, suite_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
@@ -44,14 +44,14 @@ def test_quantized_models_answer(quantization):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 2**-6)])
-@pytest.mark.parametrize("kind", ["grouped", "latent", "bidirectional"])
+@pytest.mark.parametrize("kind", ["grouped", "latent", "bidirectional", "windowed"])
 def test_fused_attention_matches_plain(kind, dtype, tolerance):
-    assert attention_error(CudaKernels(torch.device("cuda"), dtype), kind) < tolerance
+    assert attention_error(CudaBackend(torch.device("cuda"), dtype), kind) < tolerance
 
 
 def test_sampling_matches_plain():
     draws, logits = draws_and_logits()
-    assert CudaKernels(torch.device("cuda"), torch.float32).sample(logits.cuda(), draws) == twin.sample(logits, draws)
+    assert CudaBackend(torch.device("cuda"), torch.float32).sample(logits.cuda(), draws) == twin.sample(logits, draws)
 
 
 def test_the_host_waits_no_more_often_for_sixteen_sequences_than_for_one():

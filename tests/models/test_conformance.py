@@ -5,16 +5,17 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from manymodal.core.errors import LoadError
 from manymodal.dialects.chat_request import ChatBody
 from manymodal.families.registry import FAMILIES
 from tests.support.clips import audio_part, tone
-from tests.support.http import CHAT, content, deltas, error_of, serving, user
+from tests.support.http import content, deltas, error_of, serving, user
 from tests.support.oracle import TOLERANCE
 from tests.support.pictures import data_url, drawing, image_part
-from tests.support.running import is_idle, load, wait_until
+from tests.support.running import alone, is_idle, load, tokens_and_scores, wait_until
 
 COLOURS = ["red", "blue"]
 PARTS = {
@@ -36,15 +37,24 @@ def served(folder):
         yield api
 
 
-def asking(api, text, variant=0):
+def asking(model, text, variant=0):
     """A question with one part of every kind that the model takes."""
-    media = [PARTS[kind](variant) for kind in api.model.family.input_kinds if kind != "text"]
+    media = [PARTS[kind](variant) for kind in model.family.input_kinds if kind != "text"]
     return {"messages": [user([*media, text])], **GREEDY}
 
 
+def job_for(model, fields):
+    (request,) = ChatBody.parse(json.dumps(fields).encode()).translate()
+    prompt = model.family.build_inputs(request)
+    return prompt, model.family.build_generate_kwargs(request, prompt)
+
+
 def prompt_of(api, fields):
-    (request,) = ChatBody.parse(json.dumps(api.body(CHAT, fields)).encode()).translate()
-    return api.model.family.build_inputs(request)
+    return job_for(api.model, fields)[0]
+
+
+def lone_scores(model, fields):
+    return tokens_and_scores(alone(model, job_for(model, fields)))[1]
 
 
 def scores(reply):
@@ -56,7 +66,7 @@ def same_as(reply):
 
 
 def test_a_stream_comes_token_by_token_and_agrees_with_the_whole_reply(served):
-    fields = asking(served, "Hello")
+    fields = asking(served.model, "Hello")
     served.chat(**fields)
     whole, chunks = served.chat(**fields), served.stream(**fields, stream_options={"include_usage": True})
     assert ("".join(deltas(chunks)), chunks[-1]["usage"]) == (content(whole), whole["usage"])
@@ -65,22 +75,23 @@ def test_a_stream_comes_token_by_token_and_agrees_with_the_whole_reply(served):
     assert whole["usage"]["completion_tokens"] == 20
 
 
-def test_a_crowd_on_the_native_kernels_agrees_with_lone_requests_on_the_plain_ones(served, folder):
-    requests = [asking(served, "the river " * (1 + 12 * index), index % 2) for index in range(4)]
+def test_a_crowd_agrees_with_lone_requests_on_the_plain_kernels_and_in_transformers(served, folder):
+    requests = [asking(served.model, "the river " * (1 + 12 * index), index % 2) for index in range(4)]
     with ThreadPoolExecutor(4) as pool:
-        crowd = list(pool.map(lambda fields: served.chat(**fields), requests))
-    with serving(load(folder, dtype="float32", kernels="plain")) as plain:
-        assert [scores(reply) for reply in crowd] == [same_as(plain.chat(**fields)) for fields in requests]
+        crowd = [scores(reply) for reply in pool.map(lambda fields: served.chat(**fields), requests)]
+    # The plain kernels share the model's code. Families that transformers lacks have test_reference_checkpoints.py.
+    for settings in [{"kernels": "plain"}, *[{"engine": "reference"}] * bool(served.model.family.auto_model_class)]:
+        oracle = load(folder, dtype="float32", **settings)
+        assert crowd == [pytest.approx(lone_scores(oracle, fields), abs=TOLERANCE) for fields in requests]
     wait_until(lambda: is_idle(served.model.engine))
 
 
 def test_the_prefix_cache_is_used_and_tells_media_apart(served, folder):
-    a, b = (asking(served, "Once upon a time there was a fox", variant) for variant in (0, 1))
+    a, b = (asking(served.model, "Once upon a time there was a fox", variant) for variant in (0, 1))
     first, second, third = (served.chat(**fields) for fields in (a, b, a))
     assert third["usage"]["prompt_tokens_details"]["cached_tokens"] == (third["usage"]["prompt_tokens"] - 1) // 16 * 16
     assert scores(third) == same_as(first)
-    with serving(load(folder, dtype="float32")) as cold:
-        assert scores(second) == same_as(cold.chat(**b))
+    assert lone_scores(load(folder, dtype="float32"), b) == same_as(second)
     assert (scores(second) == same_as(first)) == (a == b)
 
 
@@ -89,7 +100,7 @@ def test_no_special_token_but_a_listed_marker_can_be_typed(served):
     special = {i: family.tokenizer.added[i].content for i in family.tokenizer.special_ids}
     guarded = {i: spelling for i, spelling in special.items() if spelling not in family.markers}
     typed = "".join(sorted(guarded.values(), key=lambda spelling: "extra" in spelling)[:20])
-    plain, tricky = (prompt_of(served, asking(served, text)).token_ids for text in ("Hi", typed))
+    plain, tricky = (prompt_of(served, asking(served.model, text)).token_ids for text in ("Hi", typed))
     assert [i for i in tricky if i in guarded] == [i for i in plain if i in guarded]
     assert typed in family.tokenizer.decode(tricky)[0]
 
@@ -105,9 +116,8 @@ def test_a_raw_completion_scores_its_prompt(served):
     assert len(reply["choices"][0]["logprobs"]["tokens"]) == reply["usage"]["total_tokens"]
 
 
-def test_it_answers_in_bfloat16(folder):
-    with serving(load(folder, dtype="bfloat16")) as api:
-        assert len(scores(api.chat(**asking(api, "Hello")))) == 20
+def test_it_answers_in_bfloat16(served, folder):
+    assert len(lone_scores(load(folder, dtype="bfloat16"), asking(served.model, "Hello"))) == 20
 
 
 def test_losing_any_tensor_stops_the_load(folder, tmp_path):
@@ -119,3 +129,14 @@ def test_losing_any_tensor_stops_the_load(folder, tmp_path):
         with pytest.raises(LoadError, match=f"lack the tensor {name}"):
             load(copy)
         shutil.copyfile(folder / weight_map[name], copy / weight_map[name])
+
+
+def test_a_stray_tensor_in_any_part_stops_the_load(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    shard = min(copy.glob("*.safetensors"))
+    stored = json.loads((copy / "model.safetensors.index.json").read_text())["weight_map"]
+    strays = {f"{name.partition('.')[0]}.stray": torch.ones(1) for name in stored}
+    save_file(load_file(folder / shard.name) | strays, shard)
+    counted = f" and {len(strays) - 3} more" if len(strays) > 3 else ""
+    with pytest.raises(LoadError, match=f"hold {', '.join(sorted(strays)[:3])}{counted}, which"):
+        load(copy)

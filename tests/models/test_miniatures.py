@@ -1,10 +1,12 @@
 """The families that transformers runs, on each engine and set of kernels, against transformers."""
 
+from functools import cache
+
 import pytest
 
 from manymodal.core.errors import InvalidRequest
 from manymodal.core.request import RawPrompt
-from tests.support import miniatures, published
+from tests.support import miniatures
 from tests.support.http import serving, user
 from tests.support.oracle import Oracle, assert_matches, our_chat
 from tests.support.pictures import drawing, image_part
@@ -16,57 +18,54 @@ PICTURE_QUESTIONS = [
     ["Compare ", drawing("blue", size=(20, 300)), " with ", drawing("green", "square", (90, 90))],
     ["No picture"],
 ]
-BATCHED_TEXT = ["llama", "llama3", "mistral", "qwen2", "qwen3", "qwen3_moe"]
+BATCHED_TEXT = ["llama", "llama3", "mistral", "qwen2", "qwen3", "qwen3_moe", "windowed", "smollm3", "gemma3_text"]
 BATCHED_VISION = ["idefics3", "smolvlm"]
 each_path = pytest.mark.parametrize(
     "settings", [{"engine": "batched"}, {"engine": "batched", "kernels": "plain"}, {"engine": "reference"}], ids=str
 )
 
 
-def assert_agrees(model, oracle, questions, **options):
+@cache
+def answers(folder, processor_folder=None, **options):
+    """transformers' own. A model with a processor is asked about pictures."""
+    oracle = Oracle(folder, vision=bool(processor_folder), processor_folder=processor_folder)
+    return [oracle.generate(parts, **options) for parts in (PICTURE_QUESTIONS if processor_folder else QUESTIONS)]
+
+
+def assert_agrees(model, processor_folder=None, **options):
+    questions = PICTURE_QUESTIONS if processor_folder else QUESTIONS
+    expected = answers(model.family.checkpoint.folder, processor_folder, **options)
     jobs = [greedy(model, our_chat(parts), **options) for parts in questions]
-    for parts, job, outputs in zip(questions, jobs, together(model, jobs), strict=True):
-        assert_matches(job, outputs, oracle.generate(parts, **options))
+    for job, outputs, answer in zip(jobs, together(model, jobs), expected, strict=True):
+        assert_matches(job, outputs, answer)
 
 
 @each_path
 @pytest.mark.parametrize("kind", BATCHED_TEXT)
-def test_text_families(tmp_path, kind, settings):
-    folder = miniatures.text_model(tmp_path, kind)
-    assert_agrees(load(folder, **settings), Oracle(folder), QUESTIONS)
+def test_text_families(miniature, kind, settings):
+    assert_agrees(load(miniature(kind), **settings))
 
 
 @each_path
 @pytest.mark.parametrize("model_type", ["deepseek_v2", "qwen2_moe"])
-def test_published_layouts_that_transformers_reads_too(tmp_path, model_type, settings):
-    folder = published.MAKERS[model_type](tmp_path)
-    assert_agrees(load(folder, dtype="float32", **settings), Oracle(folder), QUESTIONS)
+def test_published_layouts_that_transformers_reads_too(miniature, model_type, settings):
+    assert_agrees(load(miniature(model_type), dtype="float32", **settings))
 
 
 @each_path
 def test_the_repetition_penalty_is_transformers_own(tiny_text, settings):
-    assert_agrees(load(tiny_text, **settings), Oracle(tiny_text), QUESTIONS, repetition_penalty=1.8)
+    assert_agrees(load(tiny_text, **settings), repetition_penalty=1.8)
 
 
 @each_path
 @pytest.mark.parametrize("model_type", BATCHED_VISION)
-def test_vision_families(tmp_path, tiny_vision, model_type, settings):
-    folder = miniatures.smolvlm(tmp_path, model_type)
-    oracle = Oracle(folder, vision=True, processor_folder=tiny_vision)
-    assert_agrees(load(folder, **settings), oracle, PICTURE_QUESTIONS)
-
-
-@pytest.mark.parametrize(("kind", "reason"), [("gpt2", "gpt2 architecture"), ("windowed", "sliding-window")])
-def test_what_batched_lacks_goes_to_reference_with_a_log_line(tmp_path, caplog, kind, reason):
-    model = load(folder := miniatures.text_model(tmp_path, kind))
-    assert model.engine.name == "reference"
-    assert reason in caplog.text
-    assert_agrees(model, Oracle(folder), QUESTIONS)
+def test_vision_families(miniature, tiny_vision, model_type, settings):
+    assert_agrees(load(miniature(model_type), **settings), tiny_vision)
 
 
 def test_any_other_image_text_model_runs_on_reference(tmp_path):
     folder = miniatures.llava(tmp_path)
-    assert_agrees(load(folder), Oracle(folder, vision=True), PICTURE_QUESTIONS)
+    assert_agrees(load(folder), folder)
 
 
 @pytest.mark.parametrize("make", [miniatures.qwen2_5_vl, lambda folder: miniatures.llava(folder, template=None)])

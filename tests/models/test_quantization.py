@@ -1,19 +1,29 @@
 import math
+import shutil
+from dataclasses import replace
+from functools import cache
 
 import psutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import manymodal
+from manymodal.backends import choose
+from manymodal.backends.cpu import backend as cpu
+from manymodal.backends.plain.matrices import PlainMatrix
 from manymodal.core.errors import LoadError
 from manymodal.families.registry import FAMILIES
-from manymodal.layers.attention import MixtureOfExperts
+from manymodal.layers.decoder import Decoder
+from manymodal.layers.moe import MixtureOfExperts
 from manymodal.loading import hardware
-from tests.models.test_conformance import asking, scores
+from tests.models.test_conformance import asking, job_for
+from tests.support import miniatures
+from tests.support.adopted import ADOPTED
 from tests.support.http import serving
 from tests.support.outside import SMOL_TEXT, downloaded
-from tests.support.running import load
+from tests.support.running import alone, load
 
 BOTH = pytest.mark.parametrize("quantization", ["bnb-4bit", "bnb-8bit"])
 TEXT = (
@@ -27,33 +37,67 @@ TEXT = (
 )
 
 
-@BOTH
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_every_family_answers_with_only_its_layers_quantized(miniature, model_type, quantization):
-    model = load(miniature(model_type), quantization=quantization, dtype="float32")
-    decoder = model.engine.runner._decoder
-    routers = [x.feed_forward.router for x in decoder.layers if isinstance(x.feed_forward, MixtureOfExperts)]
-    assert all(layer.attention.out.quantized for layer in decoder.layers)
-    assert not any(matrix.quantized for matrix in (decoder.embedding, decoder.head, *routers))
-    with serving(model, load(miniature(model_type), "exact", dtype="float32")) as api:
-        fields = asking(api, "Hello") | {"max_tokens": 1}
-        ours, exact = (scores(api.chat(**fields, model=name)) for name in ("tiny", "exact"))
-        assert ours != exact
-        assert ours == pytest.approx(exact, abs=1.0 if quantization == "bnb-4bit" else 0.3)
+# Of a logprob. The weights lose nothing, so all of it comes from rounding the activations.
+MEAN_ERROR = {"bnb-4bit": 0.01, "bnb-8bit": 0.1, "int8": 0.01}
+each_quantization = pytest.mark.parametrize("quantization", MEAN_ERROR)
+each_model = pytest.mark.parametrize("model_type", [*FAMILIES, "mixtral"])
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_every_family_answers_in_int8(miniature, model_type):
-    model = load(miniature(model_type), quantization="int8", dtype="float32")
-    decoder = model.engine.runner._decoder
-    routers = [x.feed_forward.router for x in decoder.layers if isinstance(x.feed_forward, MixtureOfExperts)]
-    assert {x.weights.format for x in (decoder.head, *(layer.attention.out for layer in decoder.layers))} == {"int8"}
-    assert all(router.weights.format == "floats" for router in routers)
-    with serving(model, load(miniature(model_type), "exact", dtype="float32")) as api:
-        fields = asking(api, "Hello") | {"max_tokens": 1}
-        ours, exact = (scores(api.chat(**fields, model=name)) for name in ("tiny", "exact"))
-        assert ours != exact
-        assert ours == pytest.approx(exact, abs=0.3)
+@pytest.fixture(scope="module")
+def ternary(miniature, tmp_path_factory):
+    """A miniature whose matrices hold 0 and one size of weight, which every quantization keeps, and its answers."""
+
+    @cache
+    def make(model_type):
+        folder = tmp_path_factory.mktemp("ternary")
+        if model_type in FAMILIES:
+            shutil.copytree(miniature(model_type), folder, dirs_exist_ok=True)
+        else:
+            miniatures.adopted(folder, *ADOPTED["experts"])
+        for shard in folder.glob("*.safetensors"):
+            rounded = {k: (x / x.std()).round().sign() / 8 if x.ndim == 2 else x for k, x in load_file(shard).items()}
+            save_file({name: x.clone() for name, x in rounded.items()}, shard, {"format": "pt"})
+        return folder, scores_of_a_prompt(load(folder, dtype="float32"))
+
+    return make
+
+
+def scores_of_a_prompt(model):
+    prompt, sampling = job_for(model, asking(model, TEXT[:80]))
+    (output,) = alone(model, (prompt, replace(sampling, max_tokens=0, score_prompt=True)))
+    return torch.tensor([score.logprob for score in output.prompt_scores])
+
+
+def mean_error(model, exact):
+    return float((scores_of_a_prompt(model) - exact).abs().mean())
+
+
+def is_quantized(matrix):
+    return bool(matrix.quantized) if isinstance(matrix, PlainMatrix) else matrix.weights.format == "int8"
+
+
+@each_quantization
+@each_model
+def test_every_family_answers_with_only_its_layers_quantized(ternary, model_type, quantization):
+    folder, exact = ternary(model_type)
+    model = load(folder, quantization=quantization, dtype="float32")
+    assert mean_error(model, exact) < MEAN_ERROR[quantization]
+    if isinstance(decoder := model.engine.runner.model, Decoder):
+        routers = [layer.mlp.router for layer in decoder.layers if isinstance(layer.mlp, MixtureOfExperts)]
+        assert all(is_quantized(layer.attention.out) for layer in decoder.layers)
+        assert not any(map(is_quantized, routers))
+        assert is_quantized(decoder.head) == (quantization == "int8")
+        assert decoder.embedding is decoder.head or not is_quantized(decoder.embedding)
+
+
+@each_quantization
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v2", "qwen2_vl", "mixtral"])
+def test_that_bound_fails_if_the_quantizer_shuffles_rows(ternary, monkeypatch, model_type, quantization):
+    folder, exact = ternary(model_type)
+    product, quantize = choose.quantized_product, cpu.quantize
+    monkeypatch.setattr(choose, "quantized_product", lambda name, x: product(name, x[torch.randperm(len(x))]))
+    monkeypatch.setattr(cpu, "quantize", lambda x: quantize(x[torch.randperm(len(x))]))
+    assert mean_error(load(folder, quantization=quantization, dtype="float32"), exact) > 3 * MEAN_ERROR[quantization]
 
 
 def perplexity(api):
@@ -82,6 +126,7 @@ def test_encoders_stay_exact_on_both_engines(tiny_vision):
     assert all(".text_model.layers." in name for name in quantized)
 
 
+@pytest.mark.slow
 @BOTH
 def test_perplexity_is_that_of_transformers_under_the_same_quantization(quantization):
     folder = downloaded(SMOL_TEXT)
@@ -99,6 +144,7 @@ def test_perplexity_is_that_of_transformers_under_the_same_quantization(quantiza
     assert ours == pytest.approx(theirs, rel=0.02)
 
 
+@pytest.mark.slow
 def test_memory_falls(tiny_text):
     def growth(folder, quantization):
         hardware.release_memory()

@@ -7,10 +7,12 @@ import shutil
 import pytest
 import torch
 
-from manymodal.backends.plain.backend import PlainKernels
+from manymodal.backends.cache import CacheLayout
+from manymodal.backends.plain.backend import PlainBackend
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.families.base import FamilyOptions
 from manymodal.families.registry import family_for
+from manymodal.weights.formats.file import TensorInfo
 from manymodal.weights.store import Weights
 from tests.support.layouts import tensors_of
 
@@ -123,15 +125,12 @@ MODELS = {
 }
 
 
-class MetaWeights(Weights):
-    """Holds the given names, and notes the shape in which each is asked for."""
+class MetaFile:
+    def __init__(self, shapes):
+        self.tensors = {name: TensorInfo(shape, 2, torch.bfloat16) for name, shape in shapes.items()}
 
-    def __init__(self, names):
-        self._prefix, self._shard_of, self.read = "", names, {}
-
-    def tensor(self, name, *shape):
-        self.read[self._prefix + name] = shape
-        return torch.empty(shape, device="meta", dtype=torch.bfloat16)
+    def read(self, name):
+        return torch.empty(self.tensors[name].shape, device="meta", dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -141,9 +140,12 @@ def test_real_sizes_fit(name, miniature, tmp_path):
     (folder / "config.json").write_text(json.dumps(published(config)))
     checkpoint, expected = Checkpoint(folder), tensors_of(complete(config))
     family = family_for(checkpoint)(checkpoint, FamilyOptions())
-    assert family.missing_batched_feature() is None
+    architecture, weights = family.own_architecture(), Weights(folder, [MetaFile(expected)])
+    assert (family.missing_encoder_feature(), architecture.missing_feature()) == (None, None)
 
-    model = family.load_batched(weights := MetaWeights(expected), PlainKernels(torch.device("meta"), torch.bfloat16))
-    assert weights.read == expected
+    backend = PlainBackend(torch.device("meta"), torch.bfloat16)
+    model = architecture.load(weights, backend, family.load_encoder(weights, backend))
+    assert weights.claimed == expected.keys()  # each in its shape, or the load would have failed
     assert sum(map(math.prod, expected.values())) == pytest.approx(billions * 1e9, rel=0.005)
-    assert model.decoder.bytes_per_block == cache_kib * 1024 * 16
+    assert model.cache_specs == architecture.cache_specs()
+    assert CacheLayout(model.cache_specs, torch.bfloat16).bytes_for(16) == cache_kib * 1024 * 16

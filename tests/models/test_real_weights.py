@@ -6,9 +6,10 @@ import pytest
 import torch
 from transformers import pipeline
 
+from manymodal.backends.cache import BLOCK_TOKENS, blocks_for
 from manymodal.core.sampling import Sampling
 from tests.support.http import error_of, serving, user
-from tests.support.oracle import Oracle, assert_matches, our_chat
+from tests.support.oracle import Oracle, assert_matches, our_chat, remembered
 from tests.support.outside import SMOL_TEXT, SMOL_VISION, downloaded
 from tests.support.pictures import drawing, image_part
 from tests.support.running import alone, greedy, load, together
@@ -32,18 +33,32 @@ QUESTIONS = {
 BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4  # both models, in float32
 
 
+slow = pytest.mark.slow
+
+
 @pytest.fixture(scope="module", params=QUESTIONS)
 def case(request):
     """The folder, its questions, and transformers' float32 answers."""
-    folder, questions = downloaded(request.param), QUESTIONS[request.param]
-    oracle = Oracle(folder, vision=request.param == SMOL_VISION)
-    return folder, questions, [oracle.generate(parts, NEW_TOKENS) for parts in questions], oracle.vision
+    folder, questions, vision = downloaded(request.param), QUESTIONS[request.param], request.param == SMOL_VISION
+
+    def ask():
+        oracle = Oracle(folder, vision=vision)
+        return [oracle.generate(parts, NEW_TOKENS) for parts in questions]
+
+    return folder, questions, remembered(request.config, ask, folder, questions, NEW_TOKENS), vision
 
 
 def jobs_for(model, questions):
     return [greedy(model, our_chat(parts), NEW_TOKENS) for parts in questions]
 
 
+def test_a_short_answer_matches_transformers():
+    model, question = load(folder := downloaded(SMOL_TEXT), dtype="float32"), QUESTIONS[SMOL_TEXT][0]
+    job = greedy(model, our_chat(question), 8)
+    assert_matches(job, alone(model, job), Oracle(folder).generate(question, 8))
+
+
+@slow
 def test_float32_matches_transformers_alone_and_on_a_cache_hit(case):
     folder, questions, answers, _ = case
     model = load(folder, dtype="float32", engine="batched")
@@ -53,18 +68,21 @@ def test_float32_matches_transformers_alone_and_on_a_cache_hit(case):
         assert again[0].cached_tokens == (len(job[0].token_ids) - 1) // 16 * 16
 
 
+@slow
 @pytest.mark.parametrize("preempted", [False, True])
 def test_float32_matches_transformers_in_a_crowd(case, preempted):
     folder, questions, answers, _ = case
-    # Room for every prompt to start, but not for every reply to finish.
-    tight = (sum(len(ids) for ids, _, _ in answers) + 16 * len(answers)) * BYTES_PER_TOKEN
-    model = load(folder, dtype="float32", engine="batched", kv_cache_memory_bytes=tight if preempted else None)
+    # Room for every prompt to start, but not for every reply to finish. With guesses one could finish early.
+    tight = (sum(blocks_for(len(ids)) + 1 for ids, _, _ in answers)) * BLOCK_TOKENS * BYTES_PER_TOKEN
+    settings = {"kv_cache_memory_bytes": tight, "speculation": False} if preempted else {}
+    model = load(folder, dtype="float32", engine="batched", **settings)
     jobs = jobs_for(model, questions)
     for job, outputs, expected in zip(jobs, together(model, jobs), answers, strict=True):
         assert_matches(job, outputs, expected)
     assert (model.engine.scheduler.preemptions > 0) == preempted
 
 
+@slow
 def test_bfloat16_is_about_as_close_to_float32_as_transformers_is(case):
     folder, questions, answers, vision = case
     model, oracle = (
@@ -96,18 +114,20 @@ def test_smollm_answers_a_question():
         assert "paris" in streamed(api, "What is the capital of France?")
 
 
-def test_smolvlm_names_the_colour_and_shape():
+@pytest.mark.parametrize("detail", ["low", pytest.param("high", marks=slow)])
+def test_smolvlm_names_the_colour_and_shape(detail):
     with serving(load(downloaded(SMOL_VISION))) as api:
         for colour, shape in [("red", "circle"), ("blue", "square")]:
             question = {"type": "text", "text": "Describe this picture."}
-            answer = streamed(api, [image_part(drawing(colour, shape)), question])
+            answer = streamed(api, [image_part(drawing(colour, shape), detail=detail), question])
             assert colour in answer and shape in answer, answer
 
 
-def test_distilgpt2_runs_on_the_reference_engine():
+@pytest.mark.parametrize("engine", ["batched", "reference"])
+def test_distilgpt2_continues_a_text_as_transformers_does(engine):
     folder, prompt = downloaded("distilbert/distilgpt2"), "The old harbour was"
     expected = pipeline("text-generation", str(folder))(prompt, do_sample=False, max_new_tokens=16)[0]["generated_text"]
-    with serving(load(folder)) as api:
+    with serving(load(folder, engine="auto" if engine == "batched" else engine)) as api:
         reply = api.sdk.completions.create(model="tiny", prompt=prompt, temperature=0, echo=True)
-        assert (api.model.engine.name, reply.choices[0].text) == ("reference", expected)
+        assert (api.model.engine.name, reply.choices[0].text) == (engine, expected)
         assert "/v1/completions" in error_of(api.post())["message"]

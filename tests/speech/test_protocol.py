@@ -12,16 +12,14 @@ import torch
 import transformers
 
 import manymodal
-from manymodal.backends.choose import choose_kernels
+from manymodal.backends.choose import choose_backend
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.core.sampling import Sampling
-from manymodal.core.speech import Window, WindowOutput, WindowPrompt
+from manymodal.core.speech import DecoderInput, Window, WindowOutput, WindowPrompt
 from manymodal.engines.worker import WorkerEngine, deliver
-from manymodal.families.whisper.model import Feed
-from manymodal.loading.source import ModelSource
+from manymodal.loading.source import LoadedModel, ModelSource
 from manymodal.media import audio
 from manymodal.media.pauses import cut_at_pauses
-from manymodal.serving.pipeline import ServedSpecialist
 from manymodal.weights.store import Weights
 from tests.support.clips import tone, wav
 from tests.support.http import error_of, serving, validate
@@ -100,7 +98,7 @@ def miniature_whisper(whisper, tmp_path_factory):
 @pytest.fixture(scope="module")
 def api(whisper, miniature_whisper):
     families = {"whisper": family_of(whisper), "english": miniature_whisper[1]}
-    with serving(*(ServedSpecialist(name, family, Scribe(family)) for name, family in families.items())) as api:
+    with serving(*(LoadedModel(name, family, Scribe(family)) for name, family in families.items())) as api:
         yield api
 
 
@@ -119,13 +117,15 @@ def send(api, data=None, route=ROUTE, **fields):
 @torch.inference_mode()
 def test_the_logits_are_those_of_transformers(miniature_whisper, kernels):
     stock, family = miniature_whisper
-    ours = family.load(Weights(family.checkpoint), choose_kernels(torch.device("cpu"), torch.float32, kernels), 4)
+    ours = family.load(Weights.of(family.checkpoint), choose_backend(torch.device("cpu"), torch.float32, kernels), 4)
     clips, ids = [beeps(2), np.random.default_rng(0).normal(0, 0.1, RATE).astype("f4")], [[5, 6, 7, 8], [9, 3, 2, 1]]
     features = transformers.WhisperFeatureExtractor()(clips, sampling_rate=RATE, return_tensors="pt").input_features
     expected = stock(features, decoder_input_ids=torch.tensor(ids)).logits
-    first, second = (ours.decoder.remember(ours.encoder(ours.spectrogram(torch.from_numpy(x)))) for x in clips)
-    opened = ours.decoder([Feed(ids[0][:3], 0, 1, first, None)], [0, 1, 2]).clone()
-    joined = ours.decoder([Feed(ids[0][3:], 3, 1, first, None), Feed(ids[1], 0, 0, second, None)], range(5))
+    first, second = (ours.cross_attention_cache(ours.encode(x)) for x in clips)
+    opened = ours.decode([DecoderInput(ids[0][:3], 0, 1, first, None)], [0, 1, 2]).clone()
+    joined = ours.decode(
+        [DecoderInput(ids[0][3:], 3, 1, first, None), DecoderInput(ids[1], 0, 0, second, None)], range(5)
+    )
     torch.testing.assert_close(torch.cat([opened, joined]), expected.flatten(0, 1), atol=1e-4, rtol=0)
 
 

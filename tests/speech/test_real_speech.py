@@ -72,6 +72,7 @@ def test_each_container_is_heard_whatever_its_name_even_in_one_batch(api, spoken
     assert [words(reply.text) for reply in replies] == [words(sentence) for sentence in SENTENCES[:4]]
 
 
+@pytest.mark.slow
 def test_ninety_seconds_are_heard_to_the_last_sentence(api, spoken):
     order = [*range(6)] * 4 + [6]
     clip = np.concatenate([part for index in order for part in (spoken[index], quiet(0.6))])

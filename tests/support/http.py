@@ -6,7 +6,7 @@ import json
 import socket
 import threading
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 
 import httpx
 import openai
@@ -76,8 +76,13 @@ class Api:
         self.url = f"http://127.0.0.1:{port}"
         self.catalog = catalog
         self.model = catalog.default.model
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        self.sdk = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none")
+        self.http = httpx.Client(
+            base_url=self.url, timeout=120, trust_env=False, verify=False
+        )  # no TLS, and certificates load slowly
+
+    @cached_property
+    def sdk(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none")
 
     @property
     def in_flight(self):
@@ -153,6 +158,7 @@ def serving_catalog(catalog):
             yield api
         finally:
             api.http.close()
-            api.sdk.close()
+            if "sdk" in vars(api):
+                api.sdk.close()
             server.should_exit = True
             thread.join()

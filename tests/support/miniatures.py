@@ -20,6 +20,7 @@ _DECODER = {
     "num_key_value_heads": 2,
     "max_position_embeddings": CONTEXT,
 }
+_TOKEN_IDS = {"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 0}
 _TOWER = {
     "hidden_size": 40,
     "intermediate_size": 56,
@@ -48,8 +49,17 @@ TEXT_CONFIGS = {
         mlp_only_layers=[0],
     ),
     "windowed": lambda: tf.MistralConfig(**_DECODER, sliding_window=8),
-    "gpt2": lambda: tf.GPT2Config(
-        vocab_size=VOCABULARY, n_embd=32, n_layer=2, n_head=2, n_positions=CONTEXT, bos_token_id=0, eos_token_id=2
+    "smollm3": lambda: tf.SmolLM3Config(**_DECODER, no_rope_layer_interval=2, **_TOKEN_IDS),
+    "gemma3_text": lambda: tf.Gemma3TextConfig(
+        **_DECODER,
+        head_dim=20,
+        query_pre_attn_scalar=14,
+        sliding_window=24,
+        layer_types=["sliding_attention", "full_attention"],
+        rope_parameters={
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10_000.0},
+        },
     ),
 }
 
@@ -61,6 +71,8 @@ def _save_random(auto_class, config, folder, **generation):
         # transformers starts biases at 0 and norms at 1, which would hide a mistake in either.
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         parameter.data = torch.randn_like(parameter) * 0.15 + is_gain
+    if hasattr(embeddings := model.get_input_embeddings(), "embed_scale"):  # or a tied head only repeats its input
+        embeddings.weight.data *= 0.3
     model.save_pretrained(folder, max_shard_size="200KB")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": END_IDS, **generation}))
     return folder
@@ -69,6 +81,12 @@ def _save_random(auto_class, config, folder, **generation):
 def text_model(folder, kind="llama", tokenizer=None, **generation):
     (tokenizer or tokenizers.byte_level()).save_pretrained(folder)
     return _save_random(tf.AutoModelForCausalLM, TEXT_CONFIGS[kind](), folder, **generation)
+
+
+def adopted(folder, model_type, differences):
+    stated = {key: value for key, value in (_DECODER | _TOKEN_IDS | differences).items() if value is not ...}
+    tokenizers.byte_level().save_pretrained(folder)
+    return _save_random(tf.AutoModelForCausalLM, tf.AutoConfig.for_model(model_type, **stated), folder)
 
 
 def smolvlm(folder, model_type="idefics3"):

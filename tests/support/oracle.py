@@ -1,6 +1,9 @@
 """transformers by itself, from messages to logprobs, as the standard to be held to."""
 
+import hashlib
+import json
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,7 +46,9 @@ class Oracle:
     def __init__(self, folder, *, vision=False, dtype=torch.float32, processor_folder=None):
         self.vision = vision
         auto = tf.AutoModelForImageTextToText if vision else tf.AutoModelForCausalLM
-        self.model = auto.from_pretrained(folder, dtype=dtype)
+        # Only eager attention applies all of a model's definition, such as a soft cap.
+        attention = "eager" if dtype == torch.float32 and not vision else None
+        self.model = auto.from_pretrained(folder, dtype=dtype, attn_implementation=attention)
         self.model.generation_config = tf.GenerationConfig()
         if vision:
             self.processor = tf.AutoProcessor.from_pretrained(processor_folder or folder, backend="pil")
@@ -69,7 +74,13 @@ class Oracle:
 
     def generate(self, parts, count=12, **options):
         """The prompt's ids, the greedy tokens, and their logprobs."""
-        inputs = self.inputs(parts)
+        return self._generate(self.inputs(parts), count, options)
+
+    def continued(self, token_ids, count=12):
+        ids = torch.tensor([token_ids])
+        return self._generate({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, count, {})
+
+    def _generate(self, inputs, count, options):
         result = self.model.generate(
             **inputs, max_new_tokens=count, do_sample=False, output_logits=True, return_dict_in_generate=True, **options
         )
@@ -87,6 +98,20 @@ class Oracle:
         del inputs["attention_mask"]
         logits = self.model(**inputs).logits[0, -len(continuation) - 1 : -1]
         return logits.float().log_softmax(-1)[range(len(continuation)), continuation]
+
+
+def remembered(config, work, *inputs):
+    """What `work` gives, kept in pytest's cache for as long as the inputs, this file and the libraries stay the same."""
+    described = json.dumps([inputs, tf.__version__, torch.__version__], default=_as_text)
+    key = "oracle/" + hashlib.sha256(described.encode() + Path(__file__).read_bytes()).hexdigest()
+    if (result := config.cache.get(key, None)) is None:
+        config.cache.set(key, result := work())
+    return result
+
+
+def _as_text(value):
+    """A download's folder is named for its revision."""
+    return data_url(value) if isinstance(value, Image.Image) else str(value)
 
 
 def assert_matches(job, outputs, expected):

@@ -51,4 +51,4 @@ def wait_until(condition, seconds=20):
 
 def is_idle(engine):
     scheduler = engine.scheduler
-    return not scheduler.running and not scheduler.waiting and scheduler.pool.available == scheduler.pool.size
+    return not scheduler.running and not scheduler.waiting and not scheduler.cache.used

@@ -11,7 +11,7 @@ _IN_A_DECODER_LAYER = r"(?!.*(?:visual|vision|audio|projector|connector)).*?\.(\
 _ROUTER = r".*\.(?:gate|router|shared_expert_gate)\b"
 
 # For transformers, which wants a pattern for the modules that it is to leave alone.
-NOT_IN_A_LAYER = rf"(?:{_ROUTER}|(?!{_IN_A_DECODER_LAYER}))"
+NOT_IN_A_LAYER = rf"(?:{_ROUTER}|(?!{_IN_A_DECODER_LAYER})).*"
 
 
 def layer_of(name: str) -> int | None:

@@ -148,9 +148,9 @@ class CpuProgram(Program):
         self._kept, self._program, self._result = self._buffers[buffer], self._kernels.new_program(), buffer
 
     def run(self, inputs: Mapping[str, Tensor], step: Step | None = None) -> Tensor:
-        (rows,) = {len(x) for x in (*inputs.values(), *([step.tokens] if step else []))}
-        if rows > self._max_rows:
-            raise ValueError(f"{rows} rows given to a program built for {self._max_rows}")
+        rows, *others = sizes = {len(x) for x in (*inputs.values(), *([step.tokens] if step else []))}
+        if others or rows > self._max_rows:
+            raise ValueError(f"{sizes} rows given to a program built for {self._max_rows}")
         for name, x in inputs.items():
             self._buffers[name][:rows] = x
         for fill in self._preludes:

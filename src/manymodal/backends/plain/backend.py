@@ -9,6 +9,7 @@ from torch import Tensor
 from manymodal.backends.absorbed import AbsorbedAttention
 from manymodal.backends.cache import BLOCK_TOKENS, CacheSpec, KVCache
 from manymodal.backends.ops import (
+    GATED,
     Activation,
     Attention,
     Backend,
@@ -56,13 +57,16 @@ class PlainBackend(Backend):
 
     def stack(self, experts: Sequence[Weight], activation: Activation = "none") -> MatrixStack:
         first = experts[0]
+        outputs = first.outputs // (2 if activation in GATED else 1)
         if self.quantize:
-            return PlainStack([self._matrix(expert, None, activation, role_of(first.source)) for expert in experts])
+            return PlainStack(
+                [self._matrix(expert, None, activation, role_of(first.source)) for expert in experts], outputs
+            )
         device = self._device_of(layer_of(first.source))
         stacked = torch.empty(len(experts), first.outputs, first.inputs, device=device, dtype=self.dtype)
         for place, expert in zip(stacked, experts, strict=True):
             place.copy_(expert.dequantize())
-        return PlainStack([PlainMatrix(values, None, activation) for values in stacked])
+        return PlainStack([PlainMatrix(values, None, activation) for values in stacked], outputs)
 
     def latent_attention(self, spec: LatentAttention) -> LoweredLatentAttention:
         return AbsorbedAttention(spec, lambda by_head: PlainMatrix(self._placed(by_head, spec.expand)))

@@ -57,8 +57,11 @@ def places_by_expert(experts: Tensor, count: int) -> Iterator[tuple[int, Tensor]
 @dataclass
 class PlainStack(MatrixStack):
     matrices: Sequence[PlainMatrix]  # views of one tensor, unless they are quantized
+    outputs: int
 
     def apply(self, x: Tensor, experts: Tensor) -> Tensor:
+        if not experts.numel():
+            return x.new_empty(0, self.outputs)
         places, results = [], []
         for expert, found in places_by_expert(experts, len(self.matrices)):
             places.append(found)

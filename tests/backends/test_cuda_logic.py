@@ -3,7 +3,6 @@
 import itertools
 import random
 import threading
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,44 +10,50 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
 
 import manymodal
+from manymodal.backends.cache import CacheLayout, CacheSpec, Window
 from manymodal.backends.cuda import backend as cuda
-from manymodal.backends.ops import NO_TOKEN, Attention, Draw, Heads, Segment
-from manymodal.backends.plain.backend import PlainKernels
+from manymodal.backends.ops import NO_TOKEN, Attention, Draw, Heads
+from manymodal.backends.plain.backend import PlainBackend
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.core.errors import InsufficientMemory
 from manymodal.engines import worker
-from manymodal.loading import chat as engine_loading
-from manymodal.loading import footprint, hardware
+from manymodal.loading import chat, footprint, hardware
 from manymodal.loading.placement import place_layers
 from manymodal.loading.source import ModelSource
+from manymodal.weights.store import Weights
 from tests.support.cases import ALL, assert_cases_pass, suite_of
 from tests.support.scripted import ScriptedEngine
+from tests.support.steps import in_a_layer, step
 
 CPU, GIB = torch.device("cpu"), 1 << 30
-twin = PlainKernels(CPU, torch.float32)
+twin = PlainBackend(CPU, torch.float32)
 SPECS = {
     "grouped": Attention(Heads(6, 2, 20), 0.2),
     "latent": Attention(Heads(3, 1, 300, latent=True), 0.05),
     "bidirectional": Attention(Heads(2, 2, 64), 0.1, causal=False),
+    "windowed": Attention(Heads(4, 2, 16), 0.2, window=Window(7), soft_cap=3.0, sinks=torch.ones(4)),
 }
 STEPS = [
-    [Segment(0, 20, [3, 0]), Segment(0, 5, [1])],
-    [Segment(20, 1, [3, 0]), Segment(5, 14, [1, 4]), Segment(0, 2, [2])],
+    [(0, 20, [3, 0]), (0, 5, [1])],
+    [(20, 1, [3, 0]), (5, 14, [1, 4]), (0, 2, [2])],
 ]
 
 
-def attended(kernels, spec):
-    generator, program = torch.Generator().manual_seed(0), kernels.program(64)
-    out = kernels.matrix(torch.eye(spec.heads.qkv_width))
+def attended(backend, spec):
+    generator, program = torch.Generator().manual_seed(0), backend.program(64)
+    out = backend.matrix(in_a_layer(torch.eye(spec.heads.qkv_width)))
     program.linear("x", "qkv", out)
-    program.attention("qkv", "y", spec, kernels.kv_cache(spec.heads, 5))
-    inputs = [torch.randn(sum(s.rows for s in step), spec.heads.qkv_width, generator=generator) for step in STEPS]
-    return torch.cat([program.run({"x": x}, step) for x, step in zip(inputs, STEPS, strict=True)])
+    program.attention("qkv", "y", spec, backend.kv_cache(spec.cache_spec, 5))
+    inputs = [
+        torch.randn(sum(rows for _, rows, _ in parts), spec.heads.qkv_width, generator=generator) for parts in STEPS
+    ]
+    steps = [step(*parts, window=spec.window) for parts in STEPS]
+    return torch.cat([program.run({"x": x}, given) for x, given in zip(inputs, steps, strict=True)])
 
 
-def attention_error(kernels, kind):
+def attention_error(backend, kind):
     expected = attended(twin, SPECS[kind])
-    return float((attended(kernels, SPECS[kind]).cpu() - expected).abs().max() / expected.abs().max())
+    return float((attended(backend, SPECS[kind]).cpu() - expected).abs().max() / expected.abs().max())
 
 
 @pytest.fixture
@@ -77,18 +82,18 @@ def fused_on_the_cpu(monkeypatch):
 @pytest.mark.parametrize("kind", SPECS)
 def test_sequences_are_packed_rightly_for_the_fused_kernel(fused_on_the_cpu, monkeypatch, kind, keys_at_once):
     monkeypatch.setattr(cuda, "_KEYS_AT_ONCE", keys_at_once)
-    assert attention_error(cuda.CudaKernels(CPU, torch.float32), kind) < 1e-5
+    assert attention_error(cuda.CudaBackend(CPU, torch.float32), kind) < 1e-5
 
 
 def test_many_rows_go_through_a_matrix_in_blocks():
     weight, x, program = torch.randn(5, 7), torch.randn(9000, 7), twin.program(9000)
-    program.linear("x", "y", twin.matrix(weight))
+    program.linear("x", "y", twin.matrix(in_a_layer(weight)))
     torch.testing.assert_close(program.run({"x": x}), x @ weight.T)
 
 
 @pytest.mark.parametrize("name", ALL)
 def test_every_family_passes_its_cases_that_way(fused_on_the_cpu, monkeypatch, name):
-    monkeypatch.setattr(engine_loading, "choose_kernels", lambda device, dtype, *_: cuda.CudaKernels(device, dtype))
+    monkeypatch.setattr(chat, "choose_backend", lambda device, dtype, *_: cuda.CudaBackend(device, dtype))
     folder, suite = suite_of(name)
     with manymodal.load(folder, dtype="float32", device="cpu") as model:
         assert_cases_pass(model, suite)
@@ -99,7 +104,7 @@ def test_every_family_passes_its_cases_that_way(fused_on_the_cpu, monkeypatch, n
 def test_pytorchs_kernels_take_our_arguments_and_no_value_is_read_back(monkeypatch, kind, flash):
     """Meta tensors have no values, so anything that waited for the device would raise."""
     monkeypatch.setattr(cuda, "_has_flash", lambda query: flash)
-    result = attended(cuda.CudaKernels(torch.device("meta"), torch.float16), SPECS[kind])
+    result = attended(cuda.CudaBackend(torch.device("meta"), torch.float16), SPECS[kind])
     assert result.shape == attended(twin, SPECS[kind]).shape
 
 
@@ -115,7 +120,7 @@ def draws_and_logits():
 
 def test_batched_sampling_picks_what_plain_sampling_does():
     draws, logits = draws_and_logits()
-    tokens = cuda.CudaKernels(CPU, torch.float32).sample(logits, draws)
+    tokens = cuda.CudaBackend(CPU, torch.float32).sample(logits, draws)
     assert (tokens, tokens.count(NO_TOKEN)) == (twin.sample(logits, draws), 2)
 
 
@@ -131,14 +136,14 @@ def test_layers_spread_only_when_no_one_gpu_holds_them():
 def test_a_layer_on_another_device_gets_its_inputs_and_its_cache_there(tiny_text):
     source = ModelSource(ModelEntry(model=str(tiny_text)), Settings(device="cpu"))
     family, meta = source.load_family(), torch.device("meta")
-    kernels = cuda.CudaKernels(meta, torch.float32, [CPU, meta])
-    decoder = family.load_batched(engine_loading.Weights(family.checkpoint), kernels).decoder
-    assert [layer.feed_forward.up.weight.device for layer in decoder.layers] == [CPU, meta]
-    program = PlainKernels(CPU, torch.float32, [CPU, meta]).program(4)
-    for index, layer in enumerate(decoder.layers):
-        layer.add_to(program, kernels.for_layer(index).kv_cache(layer.attention.cached_heads, 1))
-    with pytest.raises(NotImplementedError, match="Cannot copy out of meta"):  # only the result's way back fails
-        program.run({"hidden": torch.ones(3, 72)}, [Segment(0, 3, [0])])
+    decoder = family.own_architecture().load(
+        Weights.of(family.checkpoint), PlainBackend(CPU, torch.float32, [CPU, meta])
+    )
+    assert [layer.mlp.up.weight.device for layer in decoder.layers] == [CPU, meta]
+    decoder.allocate(4, {None: 1})
+    with pytest.raises(NotImplementedError, match="Cannot copy out of meta") as raised:
+        decoder.forward(step((0, 3, [0]), logit_rows=[2]))
+    assert raised.traceback[-2].locals["matrix"] is decoder.head  # only the way back to the head's device fails
 
 
 @pytest.fixture
@@ -161,7 +166,9 @@ def test_the_cache_fills_one_gpu_up_to_the_utilization(two_gpus, tiny_text):
     entry = ModelEntry(model=str(tiny_text))
     settings = Settings(models=[entry], gpu_memory_utilization=0.5)
     family = ModelSource(entry, settings).load_family()
-    need = footprint.measure(family, entry, settings, torch.device("cuda"), torch.float32, "batched")
+    sizes = footprint.weight_bytes(Weights.of(family.checkpoint), torch.float32)
+    layout = CacheLayout(family.own_architecture().cache_specs(), torch.float32)
+    need = footprint.measure(sizes, layout, family.context_length, entry, settings, torch.device("cuda"), "batched")
     assert (need.total, need.budget, need.workspace) == (5 << 20, 10 << 20, (5 << 20) // 7)
 
 
@@ -169,10 +176,9 @@ def test_the_cache_fills_one_gpu_up_to_the_utilization(two_gpus, tiny_text):
 def test_a_model_that_is_measured_to_fit_two_gpus_can_be_placed(monkeypatch, tiny_text, gpu, layers, layer):
     rest, sizes, device = int(3.3 * GIB), [int(layer * GIB)] * layers, torch.device("cuda")
     monkeypatch.setattr(hardware, "default_budgets", lambda *_: [int(0.87 * gpu * GIB)] * 2)
-    monkeypatch.setattr(footprint, "weight_bytes", lambda *_: (rest, sizes))
-    family = SimpleNamespace(context_length=32768, cached_values_per_token=lambda: 28672)
-    entry = ModelEntry(model="large")
-    need = footprint.measure(family, entry, Settings(models=[entry]), device, torch.float16, "batched")
+    entry, layout = ModelEntry(model="large"), CacheLayout([CacheSpec(4, 128)] * 28, torch.float16)
+    weights = footprint.WeightBytes(rest, sizes)
+    need = footprint.measure(weights, layout, 32768, entry, Settings(models=[entry]), device, "batched")
     room = dict.fromkeys((0, 1), int(0.92 * gpu * GIB))
     assert set(place_layers(rest, [size + need.cache // layers for size in sizes], room)[1]) == {0, 1}
 

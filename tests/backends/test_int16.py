@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 
+from tests.support.steps import in_a_layer
+
 native = pytest.importorskip("manymodal.backends.cpu.backend")
 pytestmark = pytest.mark.skipif("avx2" not in native.instruction_sets(), reason="this processor has no AVX2")
 
@@ -15,11 +17,11 @@ def seeded():
 
 
 def product(x, weight, threads=2, stored_as="int16"):
-    kernels = native.NativeKernels("avx2", torch.bfloat16)
-    kernels.threads = threads
-    matrix = kernels.matrix(weight)
+    backend = native.CpuBackend("avx2", torch.bfloat16)
+    backend.kernels.threads = threads
+    matrix = backend.matrix(in_a_layer(weight))
     assert matrix.weights.format == stored_as
-    (program := kernels.program(len(x))).linear("x", "y", matrix)
+    (program := backend.program(len(x))).linear("x", "y", matrix)
     return program.run({"x": x}).clone()
 
 
@@ -113,7 +115,7 @@ def test_what_is_not_a_number_spoils_its_own_row_or_column_and_no_other(poison):
 def test_weights_read_back_exactly_but_for_the_smallest():
     weight = (torch.randn(77, 1001) * sizes(1001, spread=3)).bfloat16().float()
     typical = weight.abs().mean(0)
-    stored = native.NativeKernels("avx2", torch.bfloat16).matrix(weight).lookup(torch.arange(77))
+    stored = native.CpuBackend("avx2", torch.bfloat16).matrix(in_a_layer(weight)).lookup(torch.arange(77))
     assert (stored == weight)[weight.abs() > typical / 8].all()
     assert ((stored - weight).abs() <= typical * 2**-11).all()
 

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 BUILT = "SANITIZED_KERNELS"
-TESTS = ("tests/kernels/test_native_against_plain.py", "tests/kernels/test_int16.py")
+TESTS = ("tests/backends/test_native_against_plain.py", "tests/backends/test_int16.py")
 
 
 def build_and_run():

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as tf
 
-from manymodal.backends.choose import choose_kernels
+from manymodal.backends.choose import choose_backend
 from manymodal.backends.ops import Draw
 from manymodal.core.sampling import Sampling
 from manymodal.engines.sampler import Sampler
@@ -25,7 +25,7 @@ def test_evenly_spread_draws_give_the_filtered_distribution(kind, filters):
     ):
         expected = warper(None, expected)
     draws = [Draw(*filters, (index + 0.5) / DRAWS) for index in range(DRAWS)]
-    tokens = choose_kernels(torch.device("cpu"), torch.float32, kind).sample(logits.repeat(DRAWS, 1), draws)
+    tokens = choose_backend(torch.device("cpu"), torch.float32, kind).sample(logits.repeat(DRAWS, 1), draws)
     shares = torch.tensor(tokens).bincount(minlength=50) / DRAWS
     torch.testing.assert_close(shares, expected.softmax(-1)[0], rtol=0, atol=1 / DRAWS)
 
