@@ -7,7 +7,6 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.bias import causal_lower_right
 
 import manymodal
 from manymodal.backends.cache import CacheLayout, CacheSpec, Window
@@ -22,6 +21,7 @@ from manymodal.loading.placement import place_layers
 from manymodal.loading.source import ModelSource
 from manymodal.weights.store import Weights
 from tests.support.cases import ALL, assert_cases_pass, suite_of
+from tests.support.running import load
 from tests.support.scripted import ScriptedEngine
 from tests.support.steps import in_a_layer, step
 
@@ -69,7 +69,11 @@ def fused_on_the_cpu(monkeypatch):
             )
             assert q.shape[2] <= packing.most_queries
             assert k.shape[2] <= packing.most_keys
-            mask = causal_lower_right(q.shape[2], k.shape[2])._materialize() if spec.causal else None
+            mask = (
+                torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+                if spec.causal
+                else None
+            )
             mixed.append(
                 F.scaled_dot_product_attention(q, k, v, mask, scale=spec.scale, enable_gqa=True)[0].transpose(0, 1)
             )
@@ -95,8 +99,7 @@ def test_many_rows_go_through_a_matrix_in_blocks():
 def test_every_family_passes_its_cases_that_way(fused_on_the_cpu, monkeypatch, name):
     monkeypatch.setattr(chat, "choose_backend", lambda device, dtype, *_: cuda.CudaBackend(device, dtype))
     folder, suite = suite_of(name)
-    with manymodal.load(folder, dtype="float32", device="cpu") as model:
-        assert_cases_pass(model, suite)
+    assert_cases_pass(manymodal.Model(load(folder, dtype="float32")), suite, copies=1)
 
 
 @pytest.mark.parametrize("flash", [False, True])

@@ -49,7 +49,8 @@ def noise(*shape):
 
 
 def assert_close(actual, expected, dtype):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCE[dtype] * float(expected.abs().max()))
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert (actual - expected).abs().max() <= TOLERANCE[dtype] * expected.abs().max()
 
 
 @pytest.mark.parametrize("activation", ["none", "swiglu", "geglu", "gelu", "gelu_tanh", "quick_gelu"])

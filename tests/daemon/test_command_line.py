@@ -42,19 +42,17 @@ def test_start_up_prints_a_request_that_works_and_ctrl_c_ends_it_quietly(tiny_te
         assert "Traceback" not in process.communicate(timeout=30)[0]
 
 
-def test_without_the_native_module_it_says_so_and_serves(tiny_text):
-    command = [sys.executable, "-c", WITHOUT_NATIVE, "serve", str(tiny_text), "--port", "0", "--device", "cpu"]
-    with daemon(command) as (_, printed):
+def test_it_serves_without_the_native_module_and_beside_a_model_that_fails_to_load(tiny_text, tmp_path):
+    flags = [str(tmp_path), str(tiny_text), "--port", "0", "--device", "cpu"]
+    with daemon([sys.executable, "-c", WITHOUT_NATIVE, "serve", *flags]) as (_, printed):
         assert "slower plain PyTorch kernels" in printed
+        assert "no config.json" in printed
         assert send_the_printed_request(printed).json()["model"] == str(tiny_text)
 
 
-def test_a_model_that_fails_to_load_ends_the_daemon_only_if_it_is_the_only_one(tiny_text, tmp_path):
+def test_a_model_that_fails_to_load_ends_the_daemon_if_it_is_the_only_one(tmp_path):
     alone = subprocess.run([*SERVE, str(tmp_path), "--port", "0"], capture_output=True, text=True)
     assert (alone.returncode, alone.stderr.count("\n"), "no config.json" in alone.stderr) == (1, 1, True)
-    with daemon([*SERVE, str(tmp_path), f"good={tiny_text}", "--port", "0", "--device", "cpu"]) as (_, printed):
-        assert "no config.json" in printed
-        assert send_the_printed_request(printed).json()["model"] == "good"
 
 
 def test_a_busy_port_is_one_line(tiny_text):

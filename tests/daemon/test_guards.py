@@ -164,11 +164,16 @@ DEEP_GRAMMARS = {
 }
 
 
-@pytest.mark.parametrize("name", DEEP_GRAMMARS)
-def test_a_vast_grammar_is_enforced_or_refused_and_the_daemon_lives(tiny_text, name):
+@pytest.fixture(scope="module")
+def batched(tiny_text):
     with serving(load(tiny_text)) as api:
-        assert api.post(**DEEP_GRAMMARS[name]).status_code in (200, 400)
-        api.chat()
+        yield api
+
+
+@pytest.mark.parametrize("name", DEEP_GRAMMARS)
+def test_a_vast_grammar_is_enforced_or_refused_and_the_daemon_lives(batched, name):
+    assert batched.post(**DEEP_GRAMMARS[name]).status_code in (200, 400)
+    batched.chat()
 
 
 def test_deep_arguments_in_the_history_are_rendered_as_text(scripted):

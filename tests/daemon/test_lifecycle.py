@@ -136,7 +136,7 @@ def test_the_estimate_of_a_familys_cache_and_context_is_exact(miniature, model_t
     source = ModelSource(ModelEntry(model=str(miniature(model_type))), Settings(device="cpu", max_num_seqs=1))
     family = source.load_family()
     engine = source.load(source.plan(family)).engine
-    blocks = engine.load().cache_blocks
+    blocks = engine.scheduler.cache.pools[None].size
     engine.close()
     assert source.describe() == (blocks * 16, family.input_kinds, ("chat",))
 

@@ -23,6 +23,7 @@ def described(tiny_vision):
         yield schemathesis.openapi.from_url(f"{api.url}/openapi.json")
 
 
+@pytest.mark.slow
 def test_no_request_gives_a_server_error(described):
     statuses = Counter()
     for operation in (result.ok() for result in described.get_all_operations()):

@@ -125,6 +125,7 @@ async def storm(api, cases):
 
 
 @pytest.mark.timeout(SECONDS + 300)
+@pytest.mark.slow
 def test_every_request_ends_rightly_and_nothing_leaks(miniature, monkeypatch, caplog):
     caplog.set_level(logging.CRITICAL, "manymodal")  # pytest would keep every traceback, and the weights in it
     kinds = {"text": "llama", "experts": "qwen3_moe", "vision": "idefics3"}

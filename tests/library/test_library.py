@@ -51,7 +51,7 @@ def test_transformers_spellings(model):
 
 def test_beams_match_transformers_on_reference_and_are_refused_elsewhere(model, tiny_text):
     options = {"num_beams": 4, "max_new_tokens": 12}
-    if model._served.engine.name != "reference":
+    if model._loaded.engine.name != "reference":
         with pytest.raises(manymodal.InvalidRequest, match="engine='reference'"):
             model.generate([9, 8, 7], **options)
         return
@@ -68,7 +68,7 @@ def test_a_stream_adds_up_to_the_whole_and_closing_it_stops_the_work(model):
     assert stream.result == model.chat([user("Hello")], **GREEDY)
     with model.chat("Hello", stream=True, ignore_eos=True) as stream:
         next(stream)
-    wait_until(lambda: model._served.engine.load().running == 0)
+    wait_until(lambda: model._loaded.engine.load().running == 0)
     assert stream.result.finish_reason is None
 
 

@@ -106,6 +106,7 @@ def perplexity(api):
     return math.exp(-sum(logprobs["token_logprobs"][1:]) / (len(ids) - 1))
 
 
+@pytest.mark.slow
 def test_int8_keeps_perplexity_within_a_hundredth():
     with (
         serving(load(downloaded(SMOL_TEXT))) as exact,

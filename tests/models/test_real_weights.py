@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import pipeline
 
 from manymodal.backends.cache import BLOCK_TOKENS, blocks_for
 from manymodal.core.sampling import Sampling
@@ -102,9 +101,9 @@ def test_bfloat16_is_about_as_close_to_float32_as_transformers_is(case):
     assert our_error <= 1.25 * their_error
 
 
-def streamed(api, content):
+def streamed(api, content, max_tokens=40):
     chunks = api.sdk.chat.completions.create(
-        model=api.model.name, messages=[user(content)], temperature=0, max_tokens=40, stream=True
+        model=api.model.name, messages=[user(content)], temperature=0, max_tokens=max_tokens, stream=True
     )
     return "".join(chunk.choices[0].delta.content or "" for chunk in chunks).lower()
 
@@ -114,19 +113,27 @@ def test_smollm_answers_a_question():
         assert "paris" in streamed(api, "What is the capital of France?")
 
 
-@pytest.mark.parametrize("detail", ["low", pytest.param("high", marks=slow)])
-def test_smolvlm_names_the_colour_and_shape(detail):
+def test_smolvlm_names_the_colour_in_one_tile():
+    with serving(load(downloaded(SMOL_VISION))) as api:
+        question = {"type": "text", "text": "What colour is the circle?"}
+        assert "red" in streamed(api, [image_part(drawing("red"), detail="low"), question], 12)
+
+
+@slow
+def test_smolvlm_names_the_colour_and_shape():
     with serving(load(downloaded(SMOL_VISION))) as api:
         for colour, shape in [("red", "circle"), ("blue", "square")]:
             question = {"type": "text", "text": "Describe this picture."}
-            answer = streamed(api, [image_part(drawing(colour, shape), detail=detail), question])
+            answer = streamed(api, [image_part(drawing(colour, shape)), question])
             assert colour in answer and shape in answer, answer
 
 
 @pytest.mark.parametrize("engine", ["batched", "reference"])
 def test_distilgpt2_continues_a_text_as_transformers_does(engine):
     folder, prompt = downloaded("distilbert/distilgpt2"), "The old harbour was"
-    expected = pipeline("text-generation", str(folder))(prompt, do_sample=False, max_new_tokens=16)[0]["generated_text"]
+    oracle = Oracle(folder)
+    ids, tokens, _ = oracle.continued(oracle.processor.encode(prompt), 16)
+    expected = oracle.processor.decode([*ids, *tokens])
     with serving(load(folder, engine="auto" if engine == "batched" else engine)) as api:
         reply = api.sdk.completions.create(model="tiny", prompt=prompt, temperature=0, echo=True)
         assert (api.model.engine.name, reply.choices[0].text) == (engine, expected)

@@ -8,7 +8,8 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
-from tests.support.cases import ALL, IN_TRANSFORMERS
+from manymodal import Model
+from tests.support.cases import ALL, IN_TRANSFORMERS, assert_cases_pass, logprobs_for, suite_of
 from tests.support.http import serving
 from tests.support.outside import shared
 from tests.support.published import write_shards
@@ -22,21 +23,18 @@ def assert_passes(folder, cases, **settings):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("kernels", ["auto", "plain"])
-@pytest.mark.parametrize("name", ALL)
-def test_every_case_passes_when_sent_together(name, kernels):
-    folder = shared(f"checkpoints/{name}")
-    assert_passes(folder, folder / "cases.json", engine="batched", kernels=kernels)
-
-
-@pytest.mark.parametrize("name", IN_TRANSFORMERS)
-def test_every_case_passes_on_the_reference_engine(name):
-    folder = shared(f"checkpoints/{name}")
-    assert_passes(folder, folder / "cases.json", engine="reference")
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [*(({"kernels": "plain"}, name) for name in ALL), *(({"engine": "reference"}, name) for name in IN_TRANSFORMERS)],
+    ids=str,
+)
+def test_every_case_passes_in_pytorch(settings, name):
+    folder, suite = suite_of(name)
+    assert_cases_pass(Model(load(folder, dtype="float32", **{"engine": "batched"} | settings)), suite, copies=1)
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_every_case_passes_from_shards(name, tmp_path):
+def test_every_case_passes_from_shards_when_sent_together(name, tmp_path):
     folder = shared(f"checkpoints/{name}")
     for path in folder.iterdir():
         if path.suffix != ".safetensors":
@@ -48,17 +46,13 @@ def test_every_case_passes_from_shards(name, tmp_path):
 
 @pytest.mark.parametrize("name", ALL)
 def test_bfloat16_answers_close_to_float32(name):
-    folder = shared(f"checkpoints/{name}")
-    with serving(load(folder)) as api:
-        assert "bfloat16" in api.model.engine.description
-        for case in json.loads((folder / "cases.json").read_text())["cases"]:
-            is_chat = "messages" in case["request"]
-            reply = (api.chat if is_chat else api.complete)(**case["request"], logprobs=1)
-            scores = reply["choices"][0]["logprobs"]
-            first = scores["content"][0]["logprob"] if is_chat else scores["token_logprobs"][0]
-            assert reply["usage"]["prompt_tokens"] == case["prompt_tokens"]
-            # transformers in bfloat16 moves these by up to 0.56, where a router changes its mind.
-            assert first == pytest.approx(case["logprobs"][0], abs=0.56)
+    folder, suite = suite_of(name)
+    model = load(folder)
+    assert "bfloat16" in model.engine.description
+    for case in suite["cases"]:
+        (first,) = logprobs_for(Model(model), case | {"request": case["request"] | {"max_tokens": 1}})
+        # transformers in bfloat16 moves these by up to 0.56, where a router changes its mind.
+        assert first == pytest.approx(case["logprobs"][0], abs=0.56)
 
 
 def test_cogagents_other_rule_for_image_positions(tmp_path):

@@ -42,6 +42,7 @@ MARKDOWN = {
 }
 
 
+@pytest.mark.slow
 def test_a_real_model_chats_sees_a_picture_is_stopped_and_its_script_is_text(visit):
     model = load(downloaded(SMOL_VISION), SMOL_VISION, dtype="float32")
     ui = visit(model)

@@ -26,8 +26,9 @@ def logprobs_for(model, case):
     return [entry["logprob"] for entry in result.logprobs]
 
 
-def assert_cases_pass(model, suite):
-    cases = suite["cases"] * 2
+def assert_cases_pass(model, suite, copies=2):
+    """They are all sent at once, and further copies meet the caches."""
+    cases = suite["cases"] * copies
     with ThreadPoolExecutor(len(cases)) as pool:
         found = list(pool.map(lambda case: logprobs_for(model, case), cases))
     assert found == [pytest.approx(case["logprobs"], abs=suite["tolerance"]) for case in cases]

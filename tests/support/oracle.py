@@ -101,7 +101,7 @@ class Oracle:
 
 
 def remembered(config, work, *inputs):
-    """What `work` gives, kept in pytest's cache for as long as the inputs, this file and the libraries stay the same."""
+    """What `work` gives, kept in pytest's cache while the inputs, this file and the libraries stay the same."""
     described = json.dumps([inputs, tf.__version__, torch.__version__], default=_as_text)
     key = "oracle/" + hashlib.sha256(described.encode() + Path(__file__).read_bytes()).hexdigest()
     if (result := config.cache.get(key, None)) is None:

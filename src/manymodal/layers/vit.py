@@ -62,11 +62,12 @@ class LayerNames:
 def load_layer(shape: LayerShape, names: LayerNames, weights: Weights, backend: Backend) -> Layer:
     width, part = shape.width, 3 * shape.width // len(names.qkv)
     qkv, _ = weights.linear(dict.fromkeys(names.qkv, part), width, bias=False)
-    biases = [torch.zeros(part) if n == names.unbiased else weights.tensor(f"{n}.bias", part) for n in names.qkv]
+    biases = {name: weights.tensor(f"{name}.bias", part) for name in names.qkv if name != names.unbiased}
+    zeros = torch.zeros_like(next(iter(biases.values())))
     return Layer(
         SelfAttention(
             layer_norm(weights, names.attention_norm, width, shape.eps),
-            backend.matrix(qkv, torch.cat(biases)),
+            backend.matrix(qkv, torch.cat([biases.get(name, zeros) for name in names.qkv])),
             shape.attention,
             backend.matrix(*weights.linear({names.out: width}, width, bias=True)),
         ),

@@ -143,7 +143,7 @@ class Model:
         return result
 
     def _choices(self, request: TaskRequest) -> list[Choice]:
-        name, family, _ = self._loaded
+        name, family = self._loaded.name, self._loaded.family
         if request.task not in family.tasks:
             raise WrongModel(name, family.tasks, request.task)
         return _wait_for(prepare(family, [request]))

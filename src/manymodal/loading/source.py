@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -34,7 +35,8 @@ _LOADERS: Mapping[Task, type[Loader[Any]]] = {
 _PLACING_ON_GPUS = threading.Lock()
 
 
-class LoadedModel(NamedTuple):
+@dataclass(frozen=True)
+class LoadedModel:
     name: str
     family: AnyFamily
     engine: Engine

@@ -10,6 +10,7 @@ from torch import Tensor
 from manymodal.core.errors import LoadError
 from manymodal.weights.formats.file import TensorInfo
 
+_BYTES_BEFORE_REOPENING = 4 << 20  # opening takes far longer than reading a small tensor
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -22,6 +23,8 @@ def _info(header: Any) -> TensorInfo:
 class SafetensorsFile:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._shard: Any = None
+        self._bytes_read = 0
         try:
             with safe_open(path, "pt") as shard:
                 self.tensors = {name: _info(shard.get_slice(name)) for name in shard.keys()}  # noqa: SIM118
@@ -29,6 +32,10 @@ class SafetensorsFile:
             raise LoadError(f"{path} is missing, cut short or damaged ({error}). Download it again.") from error
 
     def read(self, name: str) -> Tensor:
-        # Opening the shard anew each time lets go of its pages, so weights are never resident twice.
-        with safe_open(self._path, "pt") as shard:
-            return shard.get_tensor(name)
+        # Opening the shard anew lets go of the pages that have been read, so weights are never resident twice.
+        self._shard = self._shard or safe_open(self._path, "pt")
+        tensor = self._shard.get_tensor(name)
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > _BYTES_BEFORE_REOPENING:
+            self._shard, self._bytes_read = None, 0
+        return tensor
