@@ -16,9 +16,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest file goes first, so that one worker is not left with it at the end."""
-    items.sort(key=lambda item: item.path.name != "test_real_weights.py")
+    """The longest files go first, so that one worker is not left with them at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_real_weights.py", "test_cluster.py"))
+    for item in items:
+        # The agents' long replies come slowly from the reference engine, which the protocol's tests have tried already.
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if item.path.parent.name == "agents" and parameters.get("api") == "reference":
+            item.add_marker("slow")
 
 
 def serving(*models):

@@ -16,12 +16,12 @@ import pytest
 from manymodal.constraints import compiler
 from manymodal.core.prompt import Prompt
 from manymodal.dialects.chat_request import ChatBody
-from manymodal.families.registry import FAMILIES
 from tests.models.test_conformance import PARTS
 from tests.support import miniatures, tokenizers
 from tests.support.http import content, error_of, serving, user
 from tests.support.running import load
 from tests.support.scripting import turn
+from tests.support.tiers import EACH_FAMILY
 from tests.support.tools import CITY, CLOCK, WEATHER, outcome, token_id, tool
 
 
@@ -38,7 +38,7 @@ def brief(api):
     return {"logit_bias": {token_id(api, mark): 4 for mark in '"}]'}, "max_tokens": 400}
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", EACH_FAMILY)
 def test_every_family_obeys_a_schema_and_a_forced_call(miniature, model_type):
     with serving(load(miniature(model_type), dtype="float32")) as api:
         media = [PARTS[kind](0) for kind in api.model.family.input_kinds if kind != "text"]

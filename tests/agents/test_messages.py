@@ -18,7 +18,12 @@ CACHED = {"cache_control": {"type": "ephemeral"}}
 
 
 def client(api, **options):
-    return anthropic.Anthropic(base_url=api.url, max_retries=0, **(options or {"api_key": "none"})).messages
+    return anthropic.Anthropic(
+        base_url=api.url,
+        max_retries=0,
+        **(options or {"api_key": "none"}),
+        http_client=anthropic.DefaultHttpxClient(verify=False),
+    ).messages
 
 
 def body(api, **fields):

@@ -19,6 +19,8 @@ from tests.support.http import serving, user
 from tests.support.outside import SMOL_TEXT, downloaded
 from tests.support.running import load
 
+pytestmark = pytest.mark.slow
+
 QUESTION = "What is the weather in Oslo?"
 
 
@@ -127,7 +129,6 @@ SCHEMAS = [
 ]
 
 
-@pytest.mark.slow
 def test_two_hundred_sampled_replies_validate_or_run_out(smol):
     def sample(schema):
         layout = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}

@@ -20,10 +20,11 @@ from manymodal.loading import chat, footprint, hardware
 from manymodal.loading.placement import place_layers
 from manymodal.loading.source import ModelSource
 from manymodal.weights.store import Weights
-from tests.support.cases import ALL, assert_cases_pass, suite_of
+from tests.support.cases import ALL, VARIED, assert_cases_pass, suite_of
 from tests.support.running import load
 from tests.support.scripted import ScriptedEngine
 from tests.support.steps import in_a_layer, step
+from tests.support.tiers import slow_but_for
 
 CPU, GIB = torch.device("cpu"), 1 << 30
 twin = PlainBackend(CPU, torch.float32)
@@ -95,11 +96,11 @@ def test_many_rows_go_through_a_matrix_in_blocks():
     torch.testing.assert_close(program.run({"x": x}), x @ weight.T)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", slow_but_for(VARIED, ALL))
 def test_every_family_passes_its_cases_that_way(fused_on_the_cpu, monkeypatch, name):
     monkeypatch.setattr(chat, "choose_backend", lambda device, dtype, *_: cuda.CudaBackend(device, dtype))
     folder, suite = suite_of(name)
-    assert_cases_pass(manymodal.Model(load(folder, dtype="float32")), suite, copies=1)
+    assert_cases_pass(manymodal.Model(load(folder, dtype="float32")), suite)
 
 
 @pytest.mark.parametrize("flash", [False, True])

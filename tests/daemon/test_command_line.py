@@ -9,6 +9,7 @@ import sys
 from contextlib import contextmanager
 
 import httpx
+import pytest
 
 SERVE = [sys.executable, "-m", "manymodal", "serve"]
 WITHOUT_NATIVE = "import sys; sys.modules['manymodal.backends.cpu._native'] = None; import manymodal.__main__"
@@ -50,6 +51,7 @@ def test_it_serves_without_the_native_module_and_beside_a_model_that_fails_to_lo
         assert send_the_printed_request(printed).json()["model"] == str(tiny_text)
 
 
+@pytest.mark.slow
 def test_a_model_that_fails_to_load_ends_the_daemon_if_it_is_the_only_one(tmp_path):
     alone = subprocess.run([*SERVE, str(tmp_path), "--port", "0"], capture_output=True, text=True)
     assert (alone.returncode, alone.stderr.count("\n"), "no config.json" in alone.stderr) == (1, 1, True)

@@ -107,7 +107,7 @@ def test_a_model_made_for_another_job(folder):
 
 
 def test_insisting_on_batched_names_what_it_lacks(tmp_path):
-    with pytest.raises(LoadError, match="conv layers.*--engine auto or reference"):
+    with pytest.raises(LoadError, match=r"conv layers.*--engine auto or reference"):
         load(miniatures.adopted(tmp_path, "lfm2", {"layer_types": ["conv", "full_attention"]}), engine="batched")
 
 

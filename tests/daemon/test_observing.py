@@ -6,6 +6,7 @@ import signal
 import threading
 
 import httpx
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.daemon.test_command_line import SERVE, daemon
@@ -76,6 +77,7 @@ def test_a_request_is_one_line_without_its_prompt_or_key_and_cannot_forge_more(s
     assert "status=200" not in labels
 
 
+@pytest.mark.slow
 def test_the_json_log_holds_prompts_when_asked_and_sigterm_lets_a_stream_finish(tiny_text):
     flags = ["--port", "0", "--device", "cpu", "--log-format", "json", "--enable-log-requests"]
     with daemon([*SERVE, str(tiny_text), *flags], until="is serving at") as (process, printed):

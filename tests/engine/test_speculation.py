@@ -8,11 +8,11 @@ import pytest
 from manymodal.core.errors import GenerationFailed
 from manymodal.core.request import RawPrompt
 from manymodal.engines.batched.proposers import NgramProposer
-from manymodal.families.registry import FAMILIES
 from tests.models.test_conformance import asking
 from tests.support.http import serving
 from tests.support.outside import unavailable
 from tests.support.running import alone, greedy, is_idle, load, together, tokens_and_scores
+from tests.support.tiers import EACH_FAMILY
 
 
 def steps_and_waste(prompt, reply):
@@ -76,7 +76,7 @@ def test_tokens_and_scores_are_the_same_bits_as_without(tiny_text, settings, sam
     assert is_idle(guessing.engine)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", EACH_FAMILY)
 def test_every_family_gives_the_same_constrained_reply(miniature, model_type):
     guessing, plodding = load(miniature(model_type)), load(miniature(model_type), "plodding", speculation=False)
     right = counting_drafts(guessing)

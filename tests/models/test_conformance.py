@@ -10,12 +10,12 @@ from safetensors.torch import load_file, save_file
 
 from manymodal.core.errors import LoadError
 from manymodal.dialects.chat_request import ChatBody
-from manymodal.families.registry import FAMILIES
 from tests.support.clips import audio_part, tone
 from tests.support.http import content, deltas, error_of, serving, user
 from tests.support.oracle import TOLERANCE
 from tests.support.pictures import data_url, drawing, image_part
 from tests.support.running import alone, is_idle, load, tokens_and_scores, wait_until
+from tests.support.tiers import EACH_FAMILY
 
 COLOURS = ["red", "blue"]
 PARTS = {
@@ -26,7 +26,7 @@ PARTS = {
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": True, "max_tokens": 20}
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=EACH_FAMILY)
 def folder(request, miniature):
     return miniature(request.param)
 

@@ -24,6 +24,7 @@ from tests.support.adopted import ADOPTED
 from tests.support.http import serving
 from tests.support.outside import SMOL_TEXT, downloaded
 from tests.support.running import alone, load
+from tests.support.tiers import EACH_FAMILY
 
 BOTH = pytest.mark.parametrize("quantization", ["bnb-4bit", "bnb-8bit"])
 TEXT = (
@@ -40,7 +41,7 @@ TEXT = (
 # Of a logprob. The weights lose nothing, so all of it comes from rounding the activations.
 MEAN_ERROR = {"bnb-4bit": 0.01, "bnb-8bit": 0.1, "int8": 0.01}
 each_quantization = pytest.mark.parametrize("quantization", MEAN_ERROR)
-each_model = pytest.mark.parametrize("model_type", [*FAMILIES, "mixtral"])
+each_model = pytest.mark.parametrize("model_type", [*EACH_FAMILY, "mixtral"])
 
 
 @pytest.fixture(scope="module")

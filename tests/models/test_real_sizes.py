@@ -15,6 +15,7 @@ from manymodal.families.registry import family_for
 from manymodal.weights.formats.file import TensorInfo
 from manymodal.weights.store import Weights
 from tests.support.layouts import tensors_of
+from tests.support.tiers import slow_but_for
 
 
 class Omitted:
@@ -133,7 +134,10 @@ class MetaFile:
         return torch.empty(self.tensors[name].shape, device="meta", dtype=torch.bfloat16)
 
 
-@pytest.mark.parametrize("name", MODELS)
+THOUSANDS_OF_EXPERTS = {"DeepSeek-V2", "DeepSeek-VL2-small", "DeepSeek-VL2", "Qwen1.5-MoE-A2.7B", "Qwen2-57B-A14B"}
+
+
+@pytest.mark.parametrize("name", slow_but_for(MODELS.keys() - THOUSANDS_OF_EXPERTS, MODELS))
 def test_real_sizes_fit(name, miniature, tmp_path):
     config, billions, cache_kib = MODELS[name]
     folder = shutil.copytree(miniature(config["model_type"]), tmp_path / "real")

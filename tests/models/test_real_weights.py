@@ -128,7 +128,7 @@ def test_smolvlm_names_the_colour_and_shape():
             assert colour in answer and shape in answer, answer
 
 
-@pytest.mark.parametrize("engine", ["batched", "reference"])
+@pytest.mark.parametrize("engine", ["batched", pytest.param("reference", marks=slow)])
 def test_distilgpt2_continues_a_text_as_transformers_does(engine):
     folder, prompt = downloaded("distilbert/distilgpt2"), "The old harbour was"
     oracle = Oracle(folder)

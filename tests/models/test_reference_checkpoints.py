@@ -9,11 +9,12 @@ import pytest
 from safetensors.torch import load_file
 
 from manymodal import Model
-from tests.support.cases import ALL, IN_TRANSFORMERS, assert_cases_pass, logprobs_for, suite_of
+from tests.support.cases import ALL, IN_TRANSFORMERS, VARIED, logprobs_for, suite_of
 from tests.support.http import serving
 from tests.support.outside import shared
 from tests.support.published import write_shards
 from tests.support.running import load
+from tests.support.tiers import slow_but_for
 
 
 def assert_passes(folder, cases, **settings):
@@ -23,14 +24,16 @@ def assert_passes(folder, cases, **settings):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize(
-    ("settings", "name"),
-    [*(({"kernels": "plain"}, name) for name in ALL), *(({"engine": "reference"}, name) for name in IN_TRANSFORMERS)],
-    ids=str,
-)
-def test_every_case_passes_in_pytorch(settings, name):
-    folder, suite = suite_of(name)
-    assert_cases_pass(Model(load(folder, dtype="float32", **{"engine": "batched"} | settings)), suite, copies=1)
+@pytest.mark.parametrize("name", slow_but_for(VARIED, ALL))
+def test_every_case_passes_on_the_plain_kernels(name):
+    folder = shared(f"checkpoints/{name}")
+    assert_passes(folder, folder / "cases.json", engine="batched", kernels="plain")
+
+
+@pytest.mark.parametrize("name", slow_but_for(VARIED, IN_TRANSFORMERS))
+def test_every_case_passes_on_the_reference_engine(name):
+    folder = shared(f"checkpoints/{name}")
+    assert_passes(folder, folder / "cases.json", engine="reference")
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -44,7 +47,7 @@ def test_every_case_passes_from_shards_when_sent_together(name, tmp_path):
     assert_passes(tmp_path, folder / "cases.json", engine="batched")
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", slow_but_for(VARIED, ALL))
 def test_bfloat16_answers_close_to_float32(name):
     folder, suite = suite_of(name)
     model = load(folder)

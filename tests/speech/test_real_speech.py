@@ -87,6 +87,7 @@ def test_ninety_seconds_are_heard_to_the_last_sentence(api, spoken):
     assert times == sorted(times) and reply.duration - 2 < times[-1] <= reply.duration
 
 
+@pytest.mark.slow
 def test_words_are_timed_where_they_are_spoken_and_hiss_adds_none(api, spoken):
     clip = np.concatenate([quiet(40), spoken[0], quiet(1), spoken[3], quiet(40)])
     clip += np.random.default_rng(0).normal(0, 0.003, len(clip))

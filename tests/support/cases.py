@@ -9,6 +9,8 @@ from tests.support.outside import shared
 
 IN_TRANSFORMERS = ["deepseek-v2", "deepseek-v2-lite", "qwen2-audio", "qwen2-moe", "qwen2-vl", "qwen2.5", "qwen3"]
 ALL = [*IN_TRANSFORMERS, "cogagent", "deepseek-vl2", "deepseek-vl2-small", "deepseek-vl2-tiny", "qwen-chat"]
+# Between them these have every kind of attention and encoder input.
+VARIED = ["deepseek-v2-lite", "qwen2-vl", "qwen-chat"]
 
 
 def suite_of(name):
@@ -26,9 +28,8 @@ def logprobs_for(model, case):
     return [entry["logprob"] for entry in result.logprobs]
 
 
-def assert_cases_pass(model, suite, copies=2):
-    """They are all sent at once, and further copies meet the caches."""
-    cases = suite["cases"] * copies
+def assert_cases_pass(model, suite):
+    cases = suite["cases"] * 2
     with ThreadPoolExecutor(len(cases)) as pool:
         found = list(pool.map(lambda case: logprobs_for(model, case), cases))
     assert found == [pytest.approx(case["logprobs"], abs=suite["tolerance"]) for case in cases]

@@ -82,7 +82,9 @@ class Api:
 
     @cached_property
     def sdk(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none")
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", http_client=openai.DefaultHttpxClient(verify=False)
+        )
 
     @property
     def in_flight(self):

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,15 @@ from manymodal.core.engine import Output, Score
 from manymodal.core.prompt import Prompt
 from manymodal.engines.sampler import Sampler, sample_next, score_tokens
 from manymodal.engines.worker import Job, WorkerEngine, deliver, failure
+
+
+class _Processor(NamedTuple):
+    """transformers inspects `__call__` at every token, which for a plain function takes half a millisecond."""
+
+    process: Callable[[Tensor, Tensor], Tensor]
+
+    def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
+        return self.process(ids, logits)
 
 
 class ReferenceEngine(WorkerEngine):
@@ -121,7 +130,7 @@ class ReferenceEngine(WorkerEngine):
         self._model.generate(
             **inputs,
             generation_config=GenerationConfig(max_new_tokens=job.sampling.max_tokens, do_sample=False),
-            logits_processor=LogitsProcessorList([force_our_pick]),
+            logits_processor=LogitsProcessorList([_Processor(force_our_pick)]),
             stopping_criteria=StoppingCriteriaList([should_stop]),
         )
         if not finished and not job.abandoned:
