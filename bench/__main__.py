@@ -12,7 +12,7 @@ from bench.results import Results, Run
 from bench.rounds import Choices, Recorder
 from bench.sections import SECTIONS
 from bench.sections.peers import chart
-from bench.wide_checkpoints import CONFIGS
+from bench.wide_checkpoints import FAMILIES
 from bench.workloads import STANDARD
 
 
@@ -31,7 +31,7 @@ def _read_arguments() -> argparse.Namespace:
     _add_list(parser, "--only", list(SECTIONS), None)
     _add_list(parser, "--peers", list(PEER_NAMES), list(PEER_NAMES))
     _add_list(parser, "--workloads", [*STANDARD, "start", "edit", "perplexity"], None)
-    _add_list(parser, "--families", list(CONFIGS), list(CONFIGS))
+    _add_list(parser, "--families", FAMILIES, FAMILIES)
     parser.add_argument("--rounds", type=int, help="default: 3, and 1 for scale, isa and schema")
     parser.add_argument("--model", default=TEXT_MODEL, help="the text model, a SmolLM2")
     parser.add_argument("--results", type=Path, default=HERE / "results.json", help="the raw measurements")

@@ -1,6 +1,6 @@
-"""Random-weight bfloat16 checkpoints at the published models' widths, cut to six layers. Prints their folders.
+"""Random-weight bfloat16 checkpoints at the published models' widths, most cut to six layers. Prints their folders.
 
-python -m bench.wide_checkpoints [deepseek-v2-lite] [qwen2-vl-2b] [qwen2-audio]
+python -m bench.wide_checkpoints [deepseek-v2-lite] [qwen2-vl-2b] [qwen2-audio] [gemma-3-4b] ...
 """
 
 import hashlib
@@ -41,6 +41,7 @@ _TEMPLATE = (
 )
 _COMMON = {"num_hidden_layers": _LAYERS, "dtype": "bfloat16", "bos_token_id": 0, "eos_token_id": _IDS["<|im_end|>"]}
 
+LLAMA = "smollm2-1.7b"
 CONFIGS: dict[str, Json] = {
     "deepseek-v2-lite": _COMMON
     | {
@@ -117,7 +118,63 @@ CONFIGS: dict[str, Json] = {
             "rms_norm_eps": 1e-5,
         },
     },
+    "gemma-3-4b": _COMMON
+    | {
+        "model_type": "gemma3_text",
+        "architectures": ["Gemma3ForCausalLM"],
+        "vocab_size": 262208,
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "sliding_window": 1024,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 131072,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "phi-3-mini": _COMMON
+    | {
+        "model_type": "phi3",
+        "architectures": ["Phi3ForCausalLM"],
+        "vocab_size": 32064,
+        "pad_token_id": 0,
+        "hidden_size": 3072,
+        "intermediate_size": 8192,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 32,
+        "sliding_window": 2047,
+        "max_position_embeddings": 4096,
+    },
+    "mixtral-8x7b": _COMMON
+    | {
+        "model_type": "mixtral",
+        "architectures": ["MixtralForCausalLM"],
+        "num_hidden_layers": 2,  # each takes 5.8 GB in float32, as the peer runs it
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "max_position_embeddings": 32768,
+    },
+    LLAMA: _COMMON
+    | {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "num_hidden_layers": 24,  # all of them, or the head would hide what each layer loses to Python
+        "vocab_size": 49152,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 32,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 8192,
+    },
 }
+FAMILIES = [name for name in CONFIGS if name != LLAMA]
 _PREPROCESSORS = {"qwen2_vl": {"min_pixels": 3136, "max_pixels": 12845056}, "qwen2_audio": {"feature_size": 128}}
 
 

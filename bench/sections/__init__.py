@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bench.results import Run
 from bench.rounds import Recorder
-from bench.sections import families, int8, isa, limits, peers, scale, schema, speculation
+from bench.sections import families, int8, isa, limits, model_impl, peers, scale, schema, speculation
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ SECTIONS = {
     "int8": Section(int8.measure, int8.report),
     "speculation": Section(speculation.measure, speculation.report),
     "families": Section(families.measure, families.report),
+    "model-impl": Section(model_impl.measure, model_impl.report),
     "scale": Section(scale.measure, scale.report, rounds=1),
     "isa": Section(isa.measure, isa.report, rounds=1),
     "schema": Section(schema.measure, schema.report, rounds=1, by_default=False),

@@ -1,4 +1,4 @@
-"""The named families at their real widths, against transformers' `generate` on the same random weights.
+"""Families at their real widths, against transformers' `generate` on the same random weights.
 
 Both sides decode greedily to a fixed length. Random weights tend to loop, so speculation is off.
 """
@@ -30,6 +30,11 @@ _PEER, _NARROW_PEER = "transformers", "transformers in bfloat16"
 _USERS, _OUTPUT_TOKENS, _PROMPT_WORDS, _PICTURE, _CLIP_SECONDS = 16, 32, 8, (168, 112), 1
 _SHARE_OF_BANDWIDTH, _READINGS = 0.8, 5
 _MEDIA = {"qwen2-vl-2b": partial(picture, _PICTURE), "qwen2-audio": partial(clip, _CLIP_SECONDS)}
+RATES = {
+    "decode_tok_s": ("one user, decoding", Target("at least", 1.5)),
+    "one_tok_s": ("one user, with the prompt", Target("at least", 1.5)),
+    "many_tok_s": ("sixteen users, with the prompts", Target("at least", 4)),
+}
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Timing:
 Generate = Callable[[Client, list[Json], int], Awaitable[Timing]]
 
 
-async def _through_our_server(client: Client, messages: list[Json], tokens: int) -> Timing:
+async def through_our_server(client: Client, messages: list[Json], tokens: int) -> Timing:
     start = time.perf_counter()
     replies = await asyncio.gather(*(client.chat([one], tokens, temperature=0, ignore_eos=True) for one in messages))
     first = min(reply.first_token_s for reply in replies)
@@ -57,7 +62,7 @@ def _message(family: str) -> Json:
     return user([_MEDIA[family](), text(words(_PROMPT_WORDS))] if family in _MEDIA else words(_PROMPT_WORDS))
 
 
-async def _workload(family: str, generate: Generate, client: Client) -> Figures:
+async def workload(family: str, generate: Generate, client: Client) -> Figures:
     message = partial(_message, family)
     await generate(client, [message()], 2)  # to warm up
     one = await generate(client, [message()], _OUTPUT_TOKENS)
@@ -72,7 +77,9 @@ async def _workload(family: str, generate: Generate, client: Client) -> Figures:
 
 def active_bytes(config: Json) -> float:
     """The weights that one decode step reads: the layers with only the chosen experts, and the output layer."""
-    chosen = config.get("num_experts_per_tok", 1) / config.get("n_routed_experts", 1)
+    chosen = config.get("num_experts_per_tok", 1) / (
+        config.get("n_routed_experts") or config.get("num_local_experts", 1)
+    )
     head = "embed_tokens" if config.get("tie_word_embeddings") else "lm_head"
     shapes = {name: shape for name, shape in tensors_of(config).items() if "model.layers." in name or head in name}
     return VALUE_BYTES * sum(
@@ -84,7 +91,7 @@ async def _share_of_bandwidth(family: str, client: Client) -> Figures:
     """A shared host's bandwidth moves within seconds, so each reply is held to the better of the probes around it."""
     probes, rates = [read_gb_s()], []
     for _ in range(_READINGS):
-        one = await _through_our_server(client, [_message(family)], _OUTPUT_TOKENS)
+        one = await through_our_server(client, [_message(family)], _OUTPUT_TOKENS)
         rates.append((_OUTPUT_TOKENS - 1) / (one.total_s - one.first_token_s) * active_bytes(CONFIGS[family]) / 1e9)
         probes.append(read_gb_s())
     limits = list(map(max, itertools.pairwise(probes)))
@@ -110,11 +117,11 @@ def _line_up(family: str) -> Iterator[Contender]:
         command = [sys.executable, "-m", "bench.generate_server", str(model), dtype]
         return Server(command, model, pytorch_bytes(model, dtype))
 
-    ours = partial(_workload, family, _through_our_server), partial(_share_of_bandwidth, family)
+    ours = partial(workload, family, through_our_server), partial(_share_of_bandwidth, family)
     yield serving(OURS, manymodal(model, "--no-speculation"), *ours)
     if PYTORCH_DTYPE != "bfloat16":  # one user's decoding is bound by memory, where even emulated bfloat16 can win
         yield serving(_NARROW_PEER, generate_in("bfloat16"), _decode_only)
-    yield serving(_PEER, generate_in(PYTORCH_DTYPE), partial(_workload, family, _through_generate))
+    yield serving(_PEER, generate_in(PYTORCH_DTYPE), partial(workload, family, _through_generate))
 
 
 def measure(recorder: Recorder) -> None:
@@ -133,15 +140,10 @@ def _best_of_peer(run: Run, family: str, figure: str) -> tuple[float, str]:
 
 
 def report(run: Run) -> str:
-    figures = {
-        "decode_tok_s": ("one user, decoding", Target("at least", 1.5)),
-        "one_tok_s": ("one user, with the prompt", Target("at least", 1.5)),
-        "many_tok_s": ("sixteen users, with the prompts", Target("at least", 4)),
-    }
     speeds, reading = [], []
     for family, active in run.facts["active_bytes"].items():
         ours, theirs = (partial(run.median, f"{name}, {family}") for name in (OURS, _PEER))
-        for figure, (title, target) in figures.items():
+        for figure, (title, target) in RATES.items():
             best, dtype = _best_of_peer(run, family, figure)
             judged = target.cells(ours(figure) / best)
             speeds.append([family, title, number(ours(figure)), number(best), dtype, *judged])

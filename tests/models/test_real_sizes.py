@@ -122,6 +122,7 @@ MODELS = {
         56,
     ),
     "Qwen3-0.6B": (qwen("qwen3", 28, 1024, 16, 8, 3072, 151936, True, head_dim=128), 0.596, 112),
+    "Gemma-3-1B": (qwen("gemma3_text", 26, 1152, 4, 1, 6912, 262144, True, head_dim=256, sliding_window=512), 1.0, 26),
     "Qwen3-8B": (qwen("qwen3", 36, 4096, 32, 8, 12288, 151936, False, head_dim=128), 8.19, 144),
 }
 

@@ -1,4 +1,4 @@
-"""The tensors in each named family's published files, by name and shape, written apart from the loaders."""
+"""The tensors in published files, by name and shape, written apart from the loaders."""
 
 
 def prefixed(prefix, tensors):
@@ -41,6 +41,34 @@ def qwen2(c):
         mlp |= prefixed("shared_expert", _mlp(d, c["shared_expert_intermediate_size"]))
         mlp |= plain({"gate": (experts, d), "shared_expert_gate": (1, d)})
     return _decoder(c, lambda _: prefixed("self_attn", attention | plain({"o_proj": (d, q)})) | prefixed("mlp", mlp))
+
+
+def _attention(c):
+    d, size = c["hidden_size"], c.get("head_dim") or c["hidden_size"] // c["num_attention_heads"]
+    q, kv = c["num_attention_heads"] * size, c["num_key_value_heads"] * size
+    return prefixed("self_attn", plain({"q_proj": (q, d), "k_proj": (kv, d), "v_proj": (kv, d), "o_proj": (d, q)}))
+
+
+def llama(c):
+    return _decoder(c, lambda _: _attention(c) | prefixed("mlp", _mlp(c["hidden_size"], c["intermediate_size"])))
+
+
+def gemma3_text(c):
+    norms = dict.fromkeys(["pre_feedforward_layernorm", "post_feedforward_layernorm"], (c["hidden_size"],))
+    norms |= dict.fromkeys(["self_attn.q_norm", "self_attn.k_norm"], (c["head_dim"],))
+    return llama(c) | repeated("model.layers", c["num_hidden_layers"], plain(norms))
+
+
+def phi3(c):
+    d, inner = c["hidden_size"], c["intermediate_size"]
+    layer = {"self_attn.qkv_proj": (3 * d, d), "self_attn.o_proj": (d, d)}
+    return _decoder(c, lambda _: plain(layer | {"mlp.gate_up_proj": (2 * inner, d), "mlp.down_proj": (d, inner)}))
+
+
+def mixtral(c):
+    d, inner, experts = c["hidden_size"], c["intermediate_size"], c["num_local_experts"]
+    moe = repeated("experts", experts, plain({"w1": (inner, d), "w3": (inner, d), "w2": (d, inner)}))
+    return _decoder(c, lambda _: _attention(c) | prefixed("block_sparse_moe", moe | plain({"gate": (experts, d)})))
 
 
 def deepseek_v2(c):
@@ -145,7 +173,20 @@ def chatglm(c):
 
 
 _LAYOUTS = {"qwen2_moe": qwen2, "qwen3": qwen2} | {
-    layout.__name__: layout for layout in (qwen2, deepseek_v2, deepseek_vl_v2, qwen2_vl, qwen2_audio, qwen, chatglm)
+    layout.__name__: layout
+    for layout in (
+        qwen2,
+        deepseek_v2,
+        deepseek_vl_v2,
+        qwen2_vl,
+        qwen2_audio,
+        qwen,
+        chatglm,
+        llama,
+        gemma3_text,
+        phi3,
+        mixtral,
+    )
 }
 
 

@@ -1,4 +1,4 @@
-"""Where a check is repeated over many like things, `make test` takes those that differ and `make test-slow` the rest."""
+"""Of a check that is repeated over like things, `make test` takes those that differ, and `make test-slow` the rest."""
 
 import pytest
 
