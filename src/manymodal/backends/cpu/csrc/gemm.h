@@ -42,18 +42,30 @@ ALWAYS_INLINE Vec load_step(const float* square, int step, int column) {
 }
 
 // A bfloat16 is the top half of a float. A load that puts it there needs only a mask, in the same instruction.
+// With AVX-512 a shift takes a load as well, and for an even step it spares one that would span two cache lines.
 ALWAYS_INLINE Vec load_step(const Bf16* square, int step, int column) {
   const int index = index_in_square<Bf16>(step, column);
-  return (Vec)(index ? load<Bits>(square + index - 1) & 0xffff0000u : load<Bits>(square) << 16);
+  const bool shifts = kLanes == 16 ? step % 2 == 0 : index == 0;
+  return (Vec)(shifts ? load<Bits>(square + index) << 16 : load<Bits>(square + index - 1) & 0xffff0000u);
 }
 
-// With 16 registers there is none to spare, and a compiler that reorders the unrolled loop spills the sums.
+// There are few registers to spare, and a compiler that reorders the unrolled loop moves or spills the sums.
 ALWAYS_INLINE Vec multiply_add_in_order(Vec a, Vec b, Vec sum) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#if defined(__AVX2__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
   return multiply_add(a, b, sum);
+#endif
+}
+
+// The factor is broadcast by the multiplication itself, which takes one instruction less and one load more.
+ALWAYS_INLINE Vec multiply_add_from_memory(const float& factor, Vec b, Vec sum) {
+#if defined(__AVX512F__)
+  asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(b), "m"(factor));
+  return sum;
+#else
+  return multiply_add(splat(factor), b, sum);
 #endif
 }
 
@@ -64,8 +76,13 @@ ALWAYS_INLINE void add_pair(Vec (&sums)[Height][Width], const float* left, const
     Vec right[Width];
     UNROLL for (int v = 0; v < Width; v++) right[v] = load_step(squares[v / kSideVecs], even + odd, v % kSideVecs * kLanes);
     UNROLL for (int row = 0; row < Height; row++) {
-      const Vec factor = splat(left[row * kSide + even + odd]);
-      UNROLL for (int v = 0; v < Width; v++) sums[row][v] = multiply_add_in_order(factor, right[v], sums[row][v]);
+      const float& factor = left[row * kSide + even + odd];
+      if (kLanes == 16 && row % 2) {  // for every other row, which keeps the decoder and the load ports equally busy
+        UNROLL for (int v = 0; v < Width; v++) sums[row][v] = multiply_add_from_memory(factor, right[v], sums[row][v]);
+      } else {
+        const Vec factors = splat(factor);
+        UNROLL for (int v = 0; v < Width; v++) sums[row][v] = multiply_add_in_order(factors, right[v], sums[row][v]);
+      }
     }
   }
 }
@@ -110,17 +127,22 @@ void multiply_fixed(const Left<Stored>* left, int chunks, Locate square_at, Keep
   using Sum = typename Arithmetic<Stored>::Sum;
   constexpr int kHalves = (Height + 1) * 2 * kSideVecs + 2 <= kRegisters ? 2 : 1, kWidth = kHalves * kSideVecs;
   constexpr int kLead = Height == 1 && kIsInt16<Stored> ? Lead / 2 : Lead;  // so short a loop runs ahead by itself
+  // A whole chunk of AVX-512's float product is more code than the processor keeps decoded.
+  constexpr int kUnrolledSteps = kLanes == 16 && std::is_same_v<Left<Stored>, float> ? 2 : kSide;
   _Pragma("GCC unroll 1") for (int first = 0; first < 2; first += kHalves) {
     Sum sums[Height][kWidth];
     UNROLL for (int row = 0; row < Height; row++) UNROLL for (int v = 0; v < kWidth; v++) sums[row][v] = Sum{};
     for (int chunk = 0; chunk < chunks; chunk++) {
       const Stored* squares[kHalves];
       UNROLL for (int half = 0; half < kHalves; half++) squares[half] = square_at(chunk, first + half);
-      UNROLL for (int even = 0; even < kSide; even += 2) {
-        constexpr int kPairLines = ceil_div(kSquareLines<Stored>, kSide / 2);
-        if (Lead && even * kSide * sizeof(Stored) % 64 == 0)
-          UNROLL for (const Stored* square : squares) prefetch(square + even * kSide, kLead, kPairLines);
-        add_pair(sums, left + chunk * Height * kSide, squares, even);
+      constexpr int kPairLines = ceil_div(kSquareLines<Stored>, kSide / 2);
+      _Pragma("GCC unroll 1") for (int step = 0; step < kSide; step += kUnrolledSteps) {
+        UNROLL for (int even = 0; even < kUnrolledSteps; even += 2) {
+          if (Lead && even * kSide * sizeof(Stored) % 64 == 0)
+            UNROLL for (const Stored* square : squares) prefetch(square + even * kSide, kLead, kPairLines);
+          add_pair(sums, left + chunk * Height * kSide + step, squares, even);
+        }
+        UNROLL for (const Stored*& square : squares) square += kUnrolledSteps * kSide;
       }
     }
     UNROLL for (int row = 0; row < Height; row++) UNROLL for (int v = 0; v < kWidth; v++) {

@@ -11,7 +11,7 @@
 namespace manymodal {
 namespace {
 template <class Stored>
-constexpr Tasks kTasks = {kTileRows, pack_tile<Stored>, multiply_panel<Stored>, look_up<Stored>,
+constexpr Tasks kTasks = {kTileRows, kLanes == 16, pack_tile<Stored>, multiply_panel<Stored>, look_up<Stored>,
                           add_normed_row, store_token<Stored>, attend_tile<Stored>};
 }
 

@@ -111,6 +111,7 @@ struct Range {
 // Each function is one task: a piece of an operation that one thread does.
 struct Tasks {
   int tile_rows;
+  bool outruns_l3;  // so that a band of rows has to stay in the L2 cache
   void (*pack_tile)(const Linear&, int rows, int tile, void* packed);
   void (*multiply_panel)(const Linear&, int rows, int panel, Range tiles, const void* packed);
   void (*look_up)(const Linear&, int id, float* target);

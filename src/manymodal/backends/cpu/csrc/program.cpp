@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <stdexcept>
+#if defined(__linux__)
+#include <unistd.h>
+#endif
 
 #include "team.h"
 
 namespace manymodal {
-
-constexpr int kBandTiles = 32;
 
 static int ceil_div(int n, int d) { return (n + d - 1) / d; }
 static size_t padded(int width) { return (size_t)ceil_div(width, kSide) * kSide; }
@@ -18,6 +19,21 @@ static Range even_part(int64_t size, int parts, int index) {
 
 static void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
+}
+
+static size_t l2_cache_bytes() {
+#if defined(_SC_LEVEL2_CACHE_SIZE)
+  static const long size = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (size > 0) return size;
+#endif
+  return 1 << 20;
+}
+
+// A band of rows stays in the cache while all the panels pass it, and every band reads the weights again.
+static int tiles_in_a_band(const Tasks& tasks, int inputs) {
+  constexpr size_t kFewest = 2, kMost = 32;
+  const size_t tile_bytes = tasks.tile_rows * padded(inputs) * sizeof(float);
+  return tasks.outruns_l3 ? std::clamp(l2_cache_bytes() / 2 / tile_bytes, kFewest, kMost) : kMost;
 }
 
 // Everything that can fail happens before the threads start.
@@ -52,7 +68,7 @@ Segment Program::segment_for(const Attention& op, int sequence) const {
 
 // Runs `count` products of one shape side by side. part(i) describes each.
 template <class Part>
-void Program::multiply(Worker& worker, int count, int panels, Part part) {
+void Program::multiply(Worker& worker, int count, int panels, int band_tiles, Part part) {
   const int tiles = ceil_div(rows_, tasks_.tile_rows);
   const auto packed = [&](const Product& p) { return packed_.data() + p.first_packed_row * padded(p.op.inputs); };
   worker.share(count * tiles, [&](int task) {
@@ -61,8 +77,7 @@ void Program::multiply(Worker& worker, int count, int panels, Part part) {
     for (int tile = task % tiles; tile * tasks_.tile_rows < p.rows; tile += tiles)
       tasks_.pack_tile(p.op, p.rows, tile, packed(p));
   });
-  // A band of rows stays in the cache while all the panels pass it. Each expert has few rows as it is.
-  const int bands = count == 1 ? ceil_div(tiles, kBandTiles) : 1;
+  const int bands = count == 1 ? ceil_div(tiles, band_tiles) : 1;  // each expert has few rows as it is
   worker.share(count * bands * panels, [&](int task) {
     const Product p = part(task / panels / bands);
     const Range band = even_part(ceil_div(p.rows, tasks_.tile_rows), bands, task / panels % bands);
@@ -76,7 +91,7 @@ int Program::prepare(const Linear& op) {
 }
 
 void Program::execute(const Linear& op, Worker& worker) {
-  multiply(worker, op.groups, op.panels, [&](int group) {
+  multiply(worker, op.groups, op.panels, tiles_in_a_band(tasks_, op.inputs), [&](int group) {
     Linear part = op;
     part.source.data += group * op.inputs;
     part.target.data += group * op.outputs;
@@ -147,7 +162,8 @@ void Program::reserve_for_experts(int experts, int count, size_t stride) {
 
 void Program::multiply_experts(Worker& worker, const MatrixStack& stack, int busy, const Rows* source, Norm norm,
                                size_t stride) {
-  multiply(worker, busy, stack.experts[0].panels, [&](int index) {
+  const Linear& shape = stack.experts[0];
+  multiply(worker, busy, shape.panels, tiles_in_a_band(tasks_, shape.inputs), [&](int index) {
     const Assignments::Busy& assigned = assignments_.busy[index];
     Linear part = stack.experts[assigned.expert];
     part.target = {expert_rows_.data() + assigned.first * stride, stride};
