@@ -162,6 +162,12 @@ def test_products_outside_a_program(backend):
         backend.stack([*map(in_a_layer, weights)]).apply(x, chosen + 1)
 
 
+@pytest.mark.parametrize("width", [16, 37, 96])
+def test_rms_norm_outside_a_program(backend, width):
+    x, norm = noise(1, 3, 5, width).transpose(1, 2), Norm(noise(width), 1e-2)
+    assert_close(backend.rms_norm(x, norm), twin.rms_norm(x, norm), torch.float32)
+
+
 def test_a_program_covers_embedding_to_the_rows_that_need_logits(backend):
     table, head, picture = noise(30, 20), noise(7, 20), noise(2, 20)
     given = replace(step((0, 5, [0]), tokens=[3, 0, 0, 29, 3], logit_rows=[4, 2, 3]), media=[(1, picture)])

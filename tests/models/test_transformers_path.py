@@ -126,6 +126,15 @@ def test_a_tied_head_is_the_embedding_itself(adopted):
     assert matrices["lm_head.weight"].operand is matrices["model.embed_tokens.weight"].operand
 
 
+def test_a_norm_goes_to_our_kernel_only_if_it_does_the_same(adopted, monkeypatch):
+    def is_ours(name):
+        return "forward" in vars(load(adopted(name)).engine.runner.model.module.module.model.norm)
+
+    assert is_ours("experts") and is_ours("soft caps")  # which adds 1 to its weights
+    _wrapped(monkeypatch, mixtral.MixtralRMSNorm, "forward", lambda own, norm, x: own(norm, x - x.mean(-1, True)))
+    assert not is_ours("experts")
+
+
 def test_a_failing_request_spares_its_neighbours(adopted):
     model = load(folder := adopted("experts"))
     jobs = [greedy(model, RawPrompt(prompt)) for prompt in PROMPTS[:2]]

@@ -118,7 +118,7 @@ class Matrix(ABC):
 
     @abstractmethod
     def apply(self, x: Tensor) -> Tensor:
-        """The product for [rows, inputs], outside any program."""
+        """The product for [..., inputs], outside any program."""
 
     @abstractmethod
     def lookup(self, ids: Tensor) -> Tensor:
@@ -206,6 +206,10 @@ class Backend(ABC):
     @abstractmethod
     def attend(self, qkv: Tensor, spec: Attention, cache: KVCache, step: Step) -> Tensor:
         """`Program.attention` outside any program, on heads that are normed and rotated already."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """Of [..., width], outside any program. The norm's weight is float32, contiguous and beside `x`."""
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:

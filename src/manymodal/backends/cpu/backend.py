@@ -10,7 +10,7 @@ from manymodal.backends.cache import CacheSpec, KVCache
 from manymodal.backends.cpu.kernels import Kernels, cache_shape, native, rows_of
 from manymodal.backends.cpu.matrices import PackedMatrix, PackedStack
 from manymodal.backends.cpu.memory import WeightArena, untouched
-from manymodal.backends.cpu.packing import Format, is_native_int8, pack, quantize
+from manymodal.backends.cpu.packing import SIDE, Format, is_native_int8, pack, quantize
 from manymodal.backends.cpu.program import CpuProgram
 from manymodal.backends.ops import (
     Activation,
@@ -20,8 +20,10 @@ from manymodal.backends.ops import (
     LatentAttention,
     LoweredLatentAttention,
     MatrixStack,
+    Norm,
     Program,
 )
+from manymodal.backends.plain.norms import apply_norm
 from manymodal.backends.step import Step
 from manymodal.weights.roles import Role, role_of
 from manymodal.weights.weight import Values, Weight, dequantized
@@ -89,6 +91,15 @@ class CpuBackend(Backend):
         self.kernels.add_attention(program, rows, spec, cache, sinks=0 if sinks is None else sinks.data_ptr())
         self.kernels.run(program, qkv.shape[0], step, [spec.window])
         return target
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        width, kernels = x.shape[-1], self.kernels
+        if width % SIDE or x.dtype != torch.float32 or not x.numel():  # the kernel reads whole vectors of the weight
+            return apply_norm(x.float(), norm)
+        assert norm.weight.shape[0] == width
+        x, y, spec = x.contiguous(), x.new_zeros(x.shape), (norm.weight.data_ptr(), 0, norm.eps)
+        kernels.scratch.program.normalise(x.data_ptr(), y.data_ptr(), x.numel() // width, width, spec, kernels.threads)
+        return y
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         assert len(logits) == len(draws)

@@ -31,6 +31,11 @@ def cache_shape(spec: CacheSpec, blocks: int) -> tuple[int, ...]:
     return (spec.kv_heads, blocks, round_up(spec.head_size, SIDE) * SIDE)
 
 
+class _Scratch(threading.local):
+    def __init__(self, instruction_set: str, is_bfloat16: bool) -> None:
+        self.program = native.Program(instruction_set, is_bfloat16)
+
+
 class Kernels:
     """Those of one instruction set and dtype."""
 
@@ -38,17 +43,15 @@ class Kernels:
         self.instruction_set, self.dtype = instruction_set, dtype
         self.is_bfloat16 = dtype == torch.bfloat16
         self.threads = torch.get_num_threads()
-        self._of_this_thread = threading.local()
+        # An operation that runs by itself takes its thread's one program, whose working memory is kept.
+        self.scratch = _Scratch(instruction_set, self.is_bfloat16)
 
     def new_program(self) -> Any:
         return native.Program(self.instruction_set, self.is_bfloat16)
 
     def empty_program(self) -> Any:
-        """For an operation that runs by itself. The same one each time, so that its working memory is kept."""
-        if (program := getattr(self._of_this_thread, "program", None)) is None:
-            self._of_this_thread.program = program = self.new_program()
-        program.clear()
-        return program
+        self.scratch.program.clear()
+        return self.scratch.program
 
     def run(self, program: Any, rows: int, step: Step | None = None, windows: Sequence[Window | None] = ()) -> None:
         """`windows` are those of the program's attention, in the order of their table numbers."""

@@ -1,11 +1,12 @@
 """Packed matrices, and their products outside any program."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from manymodal.backends.cpu.kernels import NO_NORM, Kernels, native, rows_of
+from manymodal.backends.cpu.kernels import Kernels, native, rows_of
 from manymodal.backends.cpu.packing import PackedWeights
 from manymodal.backends.ops import Matrix, MatrixStack
 
@@ -17,14 +18,16 @@ class PackedMatrix(Matrix):
         addresses = weights.memory.data_ptr(), 0 if weights.bias is None else weights.bias.data_ptr()
         shape = (self.inputs, self.outputs, weights.panels, self.groups, len(weights.memory) // self.groups)
         self.spec = (*addresses, *shape, native.Format[weights.format], native.Activation[weights.activation])
+        self._linear = native.Linear(self.spec)
 
     def apply(self, x: Tensor) -> Tensor:
-        x, width = x.float().contiguous(), self.groups * self.outputs
-        y = x.new_empty(x.shape[0], width)
-        if x.shape[0]:
-            program = self.kernels.empty_program()
-            program.add_linear(rows_of(x, self.groups * self.inputs), rows_of(y, width), self.spec, NO_NORM, False)
-            self.kernels.run(program, x.shape[0])
+        if x.dtype != torch.float32 or not x.is_contiguous():
+            x = x.float().contiguous()
+        *leading, width = x.shape
+        assert width == self.inputs and self.groups == 1
+        y, kernels = x.new_empty((*leading, self.outputs)), self.kernels
+        if rows := math.prod(leading):
+            kernels.scratch.program.multiply(self._linear, x.data_ptr(), y.data_ptr(), rows, kernels.threads)
         return y
 
     def lookup(self, ids: Tensor) -> Tensor:

@@ -18,10 +18,12 @@ from manymodal.backends.ops import (
     LoweredLatentAttention,
     Matrix,
     MatrixStack,
+    Norm,
     Program,
 )
 from manymodal.backends.plain.attention import PreparedStep, attend_by_sequence, store
 from manymodal.backends.plain.matrices import PlainMatrix, PlainStack, Product
+from manymodal.backends.plain.norms import apply_norm
 from manymodal.backends.plain.program import PlainProgram
 from manymodal.backends.plain.sampling import sample_row
 from manymodal.backends.step import Step
@@ -84,6 +86,9 @@ class PlainBackend(Backend):
             self._prepared = prepared = PreparedStep(step)
         queries = store(qkv.to(cache.keys.device), spec, cache, prepared)
         return self._mix(queries, spec, cache, prepared).flatten(1).to(qkv)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return apply_norm(x, norm)
 
     def _mix(self, queries: Tensor, spec: Attention, cache: KVCache, step: PreparedStep) -> Tensor:
         return attend_by_sequence(queries, spec, cache, step)

@@ -19,6 +19,7 @@ from manymodal.layers.transformers_model.model import TransformersModel
 from manymodal.layers.transformers_model.module import PackedModule, empty_module, put
 from manymodal.layers.transformers_model.names import Source, Whole, find_sources
 from manymodal.layers.transformers_model.rehearsal import Findings, rehearse
+from manymodal.layers.transformers_model.shortcuts import add_shortcuts
 from manymodal.weights.roles import Role
 from manymodal.weights.store import Weights
 
@@ -59,6 +60,7 @@ class TransformersArchitecture(Architecture):
     def load(self, weights: Weights, backend: Backend, encoder: MediaEncoder | None = None) -> Model:
         module = empty_module(self._config, backend.device)
         has_experts = self._put_weights(module, weights, backend)
+        add_shortcuts(module, backend)
         packed = PackedModule(module, backend.device)
         packed.offsets_by_row = self._findings.offsets_by_row
         specs = self._within_context(self._findings.specs)

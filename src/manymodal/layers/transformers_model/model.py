@@ -15,11 +15,6 @@ from manymodal.layers.model import MediaEncoder, Model
 from manymodal.layers.transformers_model.module import PackedModule
 
 
-def _widened(heads: Tensor, size: int) -> Tensor:
-    """Latent attention's values are narrower than its keys."""
-    return F.pad(heads, (0, missing)) if (missing := size - heads.shape[-1]) else heads
-
-
 class TransformersModel(Model):
     remark = "layers from transformers"
 
@@ -46,10 +41,13 @@ class TransformersModel(Model):
             spec, cache = next(calls)
             if (sinks := options.get("s_aux")) is not None:
                 spec = replace(spec, sinks=sinks)
-            size = spec.heads.size
-            qkv = torch.cat([_widened(heads[0].transpose(0, 1), size) for heads in (query, key, value)], dim=1)
-            mixed = self.backend.attend(qkv.flatten(1).float(), spec, cache, step)
-            return mixed.view(1, len(mixed), -1, size)[..., : value.shape[-1]].contiguous()
+            rows, size, value_size = query.shape[2], spec.heads.size, value.shape[3]
+            heads = [query, key, value]
+            if query.shape[3] != value_size:  # as in latent attention
+                heads = [F.pad(x, (0, size - x.shape[3])) for x in heads]
+            qkv = torch.cat(heads, dim=1).transpose(1, 2).reshape(rows, -1)
+            mixed = self.backend.attend(qkv, spec, cache, step).view(1, rows, -1, size)
+            return mixed if value_size == size else mixed[..., :value_size].contiguous()
 
         logits = self.module(step, attend)
         assert next(calls, None) is None, "the model skipped a layer that it ran when it was loaded"

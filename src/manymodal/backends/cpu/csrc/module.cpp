@@ -62,6 +62,8 @@ NB_MODULE(_native, m) {
     for (const MatrixSpec& matrix : matrices) self->experts.push_back(linear_of(matrix));
   });
 
+  nb::class_<Linear>(m, "Linear").def("__init__", [](Linear* self, MatrixSpec matrix) { new (self) Linear(linear_of(matrix)); });
+
   nb::class_<Program>(m, "Program")
       .def("__init__",
            [](Program* self, const std::string& isa, bool bfloat16) { new (self) Program(tasks_of(isa, bfloat16)); })
@@ -97,6 +99,21 @@ NB_MODULE(_native, m) {
              self.add(RoutedLinear{rows_of(source), rows_of(target), stack, (const int*)ids, per_row});
            })
       .def("clear", &Program::clear)
+      // These two take one call each, since between large products the interpreter finds nothing of its own in the caches.
+      .def("multiply",
+           [](Program& self, const Linear& matrix, uintptr_t source, uintptr_t target, int rows, int threads) {
+             Linear op = matrix;
+             op.source = {(float*)source, (size_t)op.inputs}, op.target = {(float*)target, (size_t)op.outputs};
+             self.clear(), self.add(op);
+             const nb::gil_scoped_release released;
+             self.run(rows, {}, threads);
+           })
+      .def("normalise",  // into zeros
+           [](Program& self, uintptr_t source, uintptr_t target, int rows, int width, NormSpec norm, int threads) {
+             self.clear(), self.add(AddNormed{rows_of({source, width}), rows_of({target, width}), width, norm_of(norm)});
+             const nb::gil_scoped_release released;
+             self.run(rows, {}, std::min(rows, threads));
+           })
       .def("run", [](Program& self, int rows, int sequences, uintptr_t query_starts, uintptr_t lengths,
                      const std::vector<TableSpec>& tables, int threads) {
         Step step{sequences, (const int*)query_starts, (const int*)lengths, {}};

@@ -41,7 +41,8 @@ void Program::run(int rows, Step step, int threads) {
   rows_ = rows;
   step_ = std::move(step);
   read_segments();
-  thread_scratch_.resize(threads);
+  threads_ = threads;
+  thread_scratch_.resize(std::max((size_t)threads, thread_scratch_.size()));
   size_t phases = 0;
   for (const Op& op : ops_) phases += std::visit([&](const auto& typed) { return prepare(typed); }, op);
   run_team(threads, phases, [&](Worker& worker) {
@@ -129,12 +130,12 @@ void Program::execute(const Attention& op, Worker& worker) {
     const Segment segment = segment_for(op, segment_of_row_[row]);
     tasks_.store_token(op, segment, row - segment.first_row);
   });
-  const int group = op.heads / op.kv_heads, threads = thread_scratch_.size();
+  const int group = op.heads / op.kv_heads;
   const auto tiles_of = [&](const Segment& segment) {
     const int rows = segment.rows * group, fewest = ceil_div(rows, tasks_.tile_rows);
     // One sequence with one cached head would leave threads idle, so its tiles are made lower.
     const bool is_alone = segments_.size() * op.kv_heads == 1;
-    return is_alone ? std::clamp(rows / 4, fewest, ceil_div(fewest, threads) * threads) : fewest;
+    return is_alone ? std::clamp(rows / 4, fewest, ceil_div(fewest, threads_) * threads_) : fewest;
   };
   int tiles_per_head = 0;
   for (const Segment& segment : segments_) tiles_per_head += tiles_of(segment);

@@ -73,7 +73,7 @@ class Program {
 
   const Tasks& tasks_;
   std::vector<Op> ops_;
-  int rows_ = 0;
+  int rows_ = 0, threads_ = 1;
   Step step_{};
   std::vector<Segment> segments_;
   std::vector<int> segment_of_row_;
