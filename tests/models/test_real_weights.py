@@ -71,10 +71,11 @@ def test_float32_matches_transformers_alone_and_on_a_cache_hit(case):
 @pytest.mark.parametrize("preempted", [False, True])
 def test_float32_matches_transformers_in_a_crowd(case, preempted):
     folder, questions, answers, _ = case
-    # Room for every prompt to start, but not for every reply to finish. With guesses one could finish early.
-    tight = (sum(blocks_for(len(ids)) + 1 for ids, _, _ in answers)) * BLOCK_TOKENS * BYTES_PER_TOKEN
-    settings = {"kv_cache_memory_bytes": tight, "speculation": False} if preempted else {}
-    model = load(folder, dtype="float32", engine="batched", **settings)
+    # The longest is asked twice, first of all. The twins share a prompt and so both start, but only one reply fits.
+    longest = max(range(len(answers)), key=lambda index: len(answers[index][0]))
+    questions, answers = [questions[longest]] * 2 + questions, [answers[longest]] * 2 + answers
+    tight = blocks_for(len(answers[0][0]) + NEW_TOKENS) * BLOCK_TOKENS * BYTES_PER_TOKEN
+    model = load(folder, dtype="float32", engine="batched", kv_cache_memory_bytes=tight if preempted else None)
     jobs = jobs_for(model, questions)
     for job, outputs, expected in zip(jobs, together(model, jobs), answers, strict=True):
         assert_matches(job, outputs, expected)
