@@ -59,16 +59,6 @@ ALWAYS_INLINE Vec multiply_add_in_order(Vec a, Vec b, Vec sum) {
 #endif
 }
 
-// The factor is broadcast by the multiplication itself, which takes one instruction less and one load more.
-ALWAYS_INLINE Vec multiply_add_from_memory(const float& factor, Vec b, Vec sum) {
-#if defined(__AVX512F__)
-  asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(b), "m"(factor));
-  return sum;
-#else
-  return multiply_add(splat(factor), b, sum);
-#endif
-}
-
 // Each add_pair adds an even step and the next, of one square or of two side by side.
 template <int Height, int Width, class Stored>
 ALWAYS_INLINE void add_pair(Vec (&sums)[Height][Width], const float* left, const Stored* const* squares, int even) {
@@ -76,13 +66,8 @@ ALWAYS_INLINE void add_pair(Vec (&sums)[Height][Width], const float* left, const
     Vec right[Width];
     UNROLL for (int v = 0; v < Width; v++) right[v] = load_step(squares[v / kSideVecs], even + odd, v % kSideVecs * kLanes);
     UNROLL for (int row = 0; row < Height; row++) {
-      const float& factor = left[row * kSide + even + odd];
-      if (kLanes == 16 && row % 2) {  // for every other row, which keeps the decoder and the load ports equally busy
-        UNROLL for (int v = 0; v < Width; v++) sums[row][v] = multiply_add_from_memory(factor, right[v], sums[row][v]);
-      } else {
-        const Vec factors = splat(factor);
-        UNROLL for (int v = 0; v < Width; v++) sums[row][v] = multiply_add_in_order(factors, right[v], sums[row][v]);
-      }
+      const Vec factors = splat(left[row * kSide + even + odd]);
+      UNROLL for (int v = 0; v < Width; v++) sums[row][v] = multiply_add_in_order(factors, right[v], sums[row][v]);
     }
   }
 }
@@ -123,7 +108,7 @@ ALWAYS_INLINE void prefetch(const Stored* square, size_t bytes_ahead, int lines)
 }
 
 template <class Stored, int Lead, int Height, class Locate, class Keep>
-void multiply_fixed(const Left<Stored>* left, int chunks, Locate square_at, Keep keep) {
+void multiply_fixed(const Left<Stored>* left, int chunks, Locate square_at, Keep keep, const float* so_far) {
   using Sum = typename Arithmetic<Stored>::Sum;
   constexpr int kHalves = (Height + 1) * 2 * kSideVecs + 2 <= kRegisters ? 2 : 1, kWidth = kHalves * kSideVecs;
   constexpr int kLead = Height == 1 && kIsInt16<Stored> ? Lead / 2 : Lead;  // so short a loop runs ahead by itself
@@ -131,7 +116,9 @@ void multiply_fixed(const Left<Stored>* left, int chunks, Locate square_at, Keep
   constexpr int kUnrolledSteps = kLanes == 16 && std::is_same_v<Left<Stored>, float> ? 2 : kSide;
   _Pragma("GCC unroll 1") for (int first = 0; first < 2; first += kHalves) {
     Sum sums[Height][kWidth];
-    UNROLL for (int row = 0; row < Height; row++) UNROLL for (int v = 0; v < kWidth; v++) sums[row][v] = Sum{};
+    const auto place = [=](int row, int v) { return ((first + v / kSideVecs) * Height + row) * kSide + v % kSideVecs * kLanes; };
+    UNROLL for (int row = 0; row < Height; row++) UNROLL for (int v = 0; v < kWidth; v++)
+      sums[row][v] = so_far ? load<Sum>(so_far + place(row, v)) : Sum{};
     for (int chunk = 0; chunk < chunks; chunk++) {
       const Stored* squares[kHalves];
       UNROLL for (int half = 0; half < kHalves; half++) squares[half] = square_at(chunk, first + half);
@@ -145,20 +132,20 @@ void multiply_fixed(const Left<Stored>* left, int chunks, Locate square_at, Keep
         UNROLL for (const Stored*& square : squares) square += kUnrolledSteps * kSide;
       }
     }
-    UNROLL for (int row = 0; row < Height; row++) UNROLL for (int v = 0; v < kWidth; v++) {
-      const int column = first * kSide + v * kLanes;
-      keep(((first + v / kSideVecs) * Height + row) * kSide + v % kSideVecs * kLanes, row, column, sums[row][v]);
-    }
+    UNROLL for (int row = 0; row < Height; row++) UNROLL for (int v = 0; v < kWidth; v++)
+      keep(place(row, v), row, first * kSide + v * kLanes, sums[row][v]);
   }
 }
 
 // Multiplies `left`, [chunk][height][16], by the two columns of squares that square_at(chunk, half) points to.
 // Each vector of the result goes to keep(place, row, column, sums), where `place` is in [half][height][16].
+// The sums start from `so_far`, laid out likewise, if there is one.
 // With a `Lead`, each line read asks for the one so many bytes on, which streams memory better than asking in bursts.
 template <class Stored, int Lead = 0, int Height = kTileRows, class Locate, class Keep>
-ALWAYS_INLINE void multiply_tile(int height, const Left<Stored>* left, int chunks, Locate square_at, Keep keep) {
-  if (height == Height) return multiply_fixed<Stored, Lead, Height>(left, chunks, square_at, keep);
-  if constexpr (Height > 1) multiply_tile<Stored, Lead, Height - 1>(height, left, chunks, square_at, keep);
+ALWAYS_INLINE void multiply_tile(int height, const Left<Stored>* left, int chunks, Locate square_at, Keep keep,
+                                 const float* so_far = nullptr) {
+  if (height == Height) return multiply_fixed<Stored, Lead, Height>(left, chunks, square_at, keep, so_far);
+  if constexpr (Height > 1) multiply_tile<Stored, Lead, Height - 1>(height, left, chunks, square_at, keep, so_far);
 }
 
 // Keeps a tile's result as it is.

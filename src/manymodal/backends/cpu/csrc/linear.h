@@ -5,7 +5,7 @@
 namespace manymodal {
 namespace {
 
-constexpr int kLeadBytes = 768;
+constexpr int kLeadBytes = 768, kRunBytes = 16 << 10;
 
 ALWAYS_INLINE Vec gelu_tanh(Vec x) { return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); }
 
@@ -58,58 +58,54 @@ ALWAYS_INLINE auto fetching_squares(const PackedPanel<Stored>& weights, int firs
   };
 }
 
+// The chunks in a run. Integer sums are exact, and are scaled into floats before they could overflow.
 template <class Stored>
-void multiply_floats(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
-  const PackedPanel<Stored> weights(op, panel);
-  const int count = tiles.end - tiles.begin;
-  for (int turn = 0; turn < count; turn++) {
-    const PackedTile<Stored> tile(op, rows, tiles.begin + turn, packed);
-    const auto square_at = fetching_squares(weights, 0, weights.per_panel * sizeof(Stored), turn, count);
-    prefetch_targets(op, tile.first, tile.height, panel);
-    alignas(64) float sums[kTileRows * kPanel];
-    multiply_tile<Stored, kLeadBytes>(tile.height, tile.left, ceil_div(op.inputs, kSide), square_at, Into{sums});
-    finish_tile(op, sums, tile.first, tile.height, panel);
+constexpr int kRun = kIsInteger<Stored> ? kScaledSteps / kSide : kRunBytes / (2 * kSquare * sizeof(Stored));
+
+template <class Stored, class Locate>
+ALWAYS_INLINE void add_run(const PackedTile<Stored>& tile, const PackedPanel<Stored>& weights, int start, int chunks,
+                           Locate square_at, float* sums) {
+  const Left<Stored>* left = tile.at(0, start * kSide);
+  if constexpr (kIsInteger<Stored>) {
+    const float* scales = weights.scales + kIsInt8<Stored> * start / kRun<Stored> * kPanel;
+    const float* row_scales = tile.scales + start / kRun<Stored> * tile.height;
+    const auto add = [=](int place, int row, int column, Ints exact) {
+      const Vec scale = load(scales + column) * row_scales[row];
+      store(sums + place, multiply_add(__builtin_convertvector(exact, Vec), scale, load(sums + place)));
+    };
+    multiply_tile<Stored, kLeadBytes>(tile.height, left, chunks, square_at, add);
+  } else {
+    multiply_tile<Stored, kLeadBytes>(tile.height, left, chunks, square_at, Into{sums}, sums);
   }
 }
 
-// Integer sums are exact, and each run of steps is scaled into floats before it could overflow.
-// A few tiles pass a run together, while its weights are in the nearest cache.
+// A few tiles pass a run of steps together, while its weights are in the nearest cache.
 template <class Stored>
-void multiply_integers(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
-  constexpr int kRun = kScaledSteps / kSide, kTogether = 4, kRunBytes = kRun / kStreams * kSquare * sizeof(Stored);
+void multiply_in_runs(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
+  constexpr int kToNextRun = kRun<Stored> / kStreams * kSquare * sizeof(Stored);
   const PackedPanel<Stored> weights(op, panel);
   const int chunks = ceil_div(op.inputs, kSide);
-  for (int begin = tiles.begin; begin < tiles.end; begin += kTogether) {
-    const int count = smaller(kTogether, tiles.end - begin);
-    PackedTile<Stored> group[kTogether];
-    alignas(64) float sums[kTogether][kTileRows * kPanel];
+  for (int begin = tiles.begin; begin < tiles.end; begin += kTilesTogether) {
+    const int count = smaller(kTilesTogether, tiles.end - begin);
+    const int run = count == 1 && !kIsInteger<Stored> ? chunks : kRun<Stored>;
+    PackedTile<Stored> group[kTilesTogether];
+    alignas(64) float sums[kTilesTogether][kTileRows * kPanel];
     for (int turn = 0; turn < count; turn++) {
       const auto& tile = group[turn] = PackedTile<Stored>(op, rows, begin + turn, packed);
       prefetch_targets(op, tile.first, tile.height, panel);
       for (int i = 0; i < tile.height * kPanel; i += kLanes) store(sums[turn] + i, Vec{});
     }
-    for (int start = 0; start < chunks; start += kRun)
-      for (int turn = 0; turn < count; turn++) {
-        const PackedTile<Stored>& tile = group[turn];
-        const float* scales = weights.scales + kIsInt8<Stored> * start / kRun * kPanel;
-        const float* row_scales = tile.scales + start / kRun * tile.height;
-        const auto add = [=, to = sums[turn]](int place, int row, int column, Ints exact) {
-          const Vec scale = load(scales + column) * row_scales[row];
-          store(to + place, multiply_add(__builtin_convertvector(exact, Vec), scale, load(to + place)));
-        };
-        multiply_tile<Stored, kLeadBytes>(tile.height, tile.at(0, start * kSide), smaller(kRun, chunks - start),
-                                          fetching_squares(weights, start, kRunBytes, turn, count), add);
-      }
+    for (int start = 0; start < chunks; start += run)
+      for (int turn = 0; turn < count; turn++)
+        add_run(group[turn], weights, start, smaller(run, chunks - start),
+                fetching_squares(weights, start, kToNextRun, turn, count), sums[turn]);
     for (int turn = 0; turn < count; turn++) finish_tile(op, sums[turn], group[turn].first, group[turn].height, panel);
   }
 }
 
 template <class Stored>
 void multiply_panel(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
-  as_stored<Stored>(op, [&](auto type) {
-    if constexpr (kIsInteger<decltype(type)>) multiply_integers<decltype(type)>(op, rows, panel, tiles, packed);
-    else multiply_floats<Stored>(op, rows, panel, tiles, packed);
-  });
+  as_stored<Stored>(op, [&](auto type) { multiply_in_runs<decltype(type)>(op, rows, panel, tiles, packed); });
 }
 
 }  // namespace

@@ -17,6 +17,8 @@ constexpr int kPanel = 2 * kSide;
 constexpr int kStreams = 2;
 // Steps of an integer product that are summed exactly, and whose activations share a scale.
 constexpr int kScaledSteps = 128;
+// Tiles of rows that are multiplied by the same weights in turn.
+constexpr int kTilesTogether = 4;
 
 // Floats follow the squares of an integer matrix. For int8 they are scales, as [panel][step / 128][32].
 // For int16 they are the outputs' scales, as [panel][32], and then the inputs', padded to 32.

@@ -31,7 +31,7 @@ static size_t l2_cache_bytes() {
 
 // A band of rows stays in the cache while all the panels pass it, and every band reads the weights again.
 static int tiles_in_a_band(const Tasks& tasks, int inputs) {
-  constexpr size_t kFewest = 2, kMost = 32;
+  constexpr size_t kFewest = kTilesTogether, kMost = 32;
   const size_t tile_bytes = tasks.tile_rows * padded(inputs) * sizeof(float);
   return tasks.outruns_l3 ? std::clamp(l2_cache_bytes() / 2 / tile_bytes, kFewest, kMost) : kMost;
 }
