@@ -95,8 +95,13 @@ def test_harmless_extras_are_logged_and_change_nothing(miniature, tmp_path, capl
     for name in ("model.layers.2.eh_proj", "model.mtp_layers.0.input_proj", "mtp.fc", "v_head.summary", "score"):
         extras[f"{name}.weight"] = torch.ones(3, 3)
     extras["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(10)
+    # In float64, since transformers leaves float32 in the file, where a matrix's address affects the rounding.
+    with_extras, without = (
+        changed(folder, tmp_path / str(len(tensors)), {name: x.double() for name, x in tensors.items()})
+        for tensors in (stored | extras, stored)
+    )
     with caplog_level:
-        assert answer(changed(folder, tmp_path, extras), **path) == answer(folder, **path)
+        assert answer(with_extras, **path) == answer(without, **path)
     assert "does not use model.layers." in caplog.text
 
 
