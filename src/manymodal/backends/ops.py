@@ -1,7 +1,7 @@
 """What a backend offers. Models are written against this, once, for all of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -210,6 +210,10 @@ class Backend(ABC):
     @abstractmethod
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         """Of [..., width], outside any program. The norm's weight is float32, contiguous and beside `x`."""
+
+    def run_eagerly(self, rows: int, forward: Callable[[], Tensor]) -> Tensor:
+        """Call a forward pass that is made of many operations outside any program."""
+        return forward()
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:

@@ -1,6 +1,6 @@
 """The backend of native CPU kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -29,6 +29,8 @@ from manymodal.weights.roles import Role, role_of
 from manymodal.weights.weight import Values, Weight, dequantized
 
 DTYPES = (torch.float32, torch.bfloat16)
+# PyTorch's own operations get one thread beside a standing team, which is all that so few rows need.
+_FEW_ROWS = 32
 
 
 def instruction_sets() -> list[str]:
@@ -100,6 +102,9 @@ class CpuBackend(Backend):
         x, y, spec = x.contiguous(), x.new_zeros(x.shape), (norm.weight.data_ptr(), 0, norm.eps)
         kernels.scratch.program.normalise(x.data_ptr(), y.data_ptr(), x.numel() // width, width, spec, kernels.threads)
         return y
+
+    def run_eagerly(self, rows: int, forward: Callable[[], Tensor]) -> Tensor:
+        return native.with_standing_team(self.kernels.threads, forward) if rows <= _FEW_ROWS else forward()
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         assert len(logits) == len(draws)

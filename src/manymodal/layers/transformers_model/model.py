@@ -49,6 +49,6 @@ class TransformersModel(Model):
             mixed = self.backend.attend(qkv, spec, cache, step).view(1, rows, -1, size)
             return mixed if value_size == size else mixed[..., :value_size].contiguous()
 
-        logits = self.module(step, attend)
+        logits = self.backend.run_eagerly(len(step.tokens), lambda: self.module(step, attend))
         assert next(calls, None) is None, "the model skipped a layer that it ran when it was loaded"
         return logits

@@ -6,6 +6,7 @@
 
 #include "dispatch.h"
 #include "program.h"
+#include "team.h"
 
 namespace nb = nanobind;
 using namespace manymodal;
@@ -121,6 +122,12 @@ NB_MODULE(_native, m) {
         const nb::gil_scoped_release released;
         self.run(rows, std::move(step), threads);
       });
+
+  m.def("with_standing_team", [](int threads, nb::callable lead) {
+    nb::object result;
+    StandingTeam::serve(threads, [&] { result = lead(); });
+    return result;
+  });
 
   m.def("convert_to_int16", [](const std::string& isa, uintptr_t weights, MatrixSpec matrix, int threads) {
     const Conversion* tasks = instruction_set(isa).to_int16;

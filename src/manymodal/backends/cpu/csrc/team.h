@@ -4,6 +4,8 @@
 #pragma once
 #include <atomic>
 #include <cstdint>
+#include <exception>
+#include <functional>
 #include <thread>
 #include <vector>
 #if defined(_OPENMP)
@@ -15,6 +17,13 @@ namespace manymodal {
 struct alignas(64) Counter {
   std::atomic<int> value{0};
 };
+
+static void spin(unsigned spins) {
+  if (spins > 1000) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+}
 
 class Worker {
  public:
@@ -35,22 +44,85 @@ class Worker {
       }
     }
     if (done) finished.fetch_add(done, std::memory_order_release);
-    for (int spins = 0; finished.load(std::memory_order_acquire) < tasks; spins++) wait(spins);
+    for (int spins = 0; finished.load(std::memory_order_acquire) < tasks; spins++) spin(spins);
     counters_ += threads_ + 1;
   }
 
   const int index;
 
  private:
-  static void wait(int spins) {
-    if (spins > 1000) return std::this_thread::yield();
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#endif
-  }
-
   int threads_;
   Counter* counters_;
+};
+
+// Runs work(index) on so many threads, the caller's being 0.
+template <class Work>
+void fork_and_join(int threads, Work work) {
+#if defined(_OPENMP)
+#pragma omp parallel num_threads(threads)
+  work(omp_get_thread_num());
+#else
+  std::vector<std::thread> helpers;
+  for (int index = 1; index < threads; index++) helpers.emplace_back(work, index);
+  work(0);
+  for (std::thread& helper : helpers) helper.join();
+#endif
+}
+
+// Helpers that stay awake from one short job to the next. OpenMP's own fall asleep within microseconds
+// once several threads of a process have used it, and waking them costs as much as a small product.
+class StandingTeam {
+ public:
+  static inline thread_local StandingTeam* current = nullptr;
+
+  // The jobs that `lead` starts on the calling thread go to one team.
+  static void serve(int threads, const std::function<void()>& lead) {
+    if (current) return lead();
+    StandingTeam team;
+    std::exception_ptr failure;
+    fork_and_join(threads, [&](int index) {
+      if (index) return team.help(index);
+      current = &team;
+      try {
+        lead();
+      } catch (...) {
+        failure = std::current_exception();
+      }
+      current = nullptr;
+      team.is_dismissed_ = true;
+    });
+    if (failure) std::rethrow_exception(failure);
+  }
+
+  // A helper that comes too late is left out, so `work` must be able to finish on any of the threads.
+  void run(int threads, const std::function<void(int)>& work) {
+    const Job job{threads, work};
+    job_ = &job;
+    posted_++;
+    work(0);
+    job_ = nullptr;
+    for (int spins = 0; readers_; spins++) spin(spins);
+  }
+
+ private:
+  struct Job {
+    int threads;
+    const std::function<void(int)>& work;
+  };
+
+  void help(int index) {
+    for (unsigned seen = 0, spins = 0; !is_dismissed_; spin(spins++)) {
+      if (seen == posted_) continue;
+      seen = posted_, spins = 0;
+      readers_++;
+      if (const Job* job = job_; job && index < job->threads) job->work(index);
+      readers_--;
+    }
+  }
+
+  std::atomic<const Job*> job_{nullptr};
+  std::atomic<unsigned> posted_{0}, readers_{0};
+  std::atomic<bool> is_dismissed_{false};
 };
 
 // Every thread runs body(worker), which must not throw and may call share() up to `phases` times.
@@ -61,15 +133,9 @@ void run_team(int threads, size_t phases, Body body) {
     Worker worker(index, threads, counters.data());
     body(worker);
   };
-#if defined(_OPENMP)
-#pragma omp parallel num_threads(threads)
-  work(omp_get_thread_num());
-#else
-  std::vector<std::thread> helpers;
-  for (int index = 1; index < threads; index++) helpers.emplace_back(work, index);
-  work(0);
-  for (std::thread& helper : helpers) helper.join();
-#endif
+  if (threads == 1) work(0);
+  else if (StandingTeam::current) StandingTeam::current->run(threads, std::cref(work));
+  else fork_and_join(threads, work);
 }
 
 }  // namespace manymodal
