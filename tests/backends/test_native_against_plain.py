@@ -361,6 +361,37 @@ def test_a_rows_bits_do_not_depend_on_how_rows_are_batched(backend, traits):
         assert torch.cat(parts).equal(whole)
 
 
+def eager_layers(backend):
+    """A forward pass of products and norms with PyTorch between them, as a transformers module makes one."""
+    matrices = [backend.matrix(in_a_layer(noise(200, 200) / 14)) for _ in range(30)]
+    norm, given = Norm(noise(200), 1e-5), noise(5, 200)
+
+    def forward():
+        x = given
+        for matrix in matrices:
+            x = x + matrix.apply(backend.rms_norm(x, norm))
+        return x
+
+    return forward
+
+
+def test_a_standing_team_gives_the_same_bits(backend):
+    forward = eager_layers(backend)
+    expected = forward()
+    for backend.kernels.threads in (1, 2, 5):
+        assert backend.run_eagerly(5, forward).equal(expected)
+        assert backend.run_eagerly(5, lambda: backend.run_eagerly(5, forward)).equal(expected)
+
+
+def test_an_error_dismisses_a_standing_team_and_reaches_the_caller(backend):
+    forward = eager_layers(backend)
+    expected = forward()
+    with pytest.raises(IndexError):
+        backend.run_eagerly(5, lambda: forward()[5])
+    assert forward().equal(expected)
+    assert backend.run_eagerly(5, forward).equal(expected)
+
+
 @pytest.mark.parametrize("segment", [(0, 3, [40]), (0, 3, [-1]), (15, 3, [0]), (0, 2, [0]), (-1, 3, [0])])
 def test_a_bad_block_table_is_an_error_and_not_a_stray_write(backend, segment):
     program = attention_program(backend, Attention(Heads(1, 1, 16), 1.0))
