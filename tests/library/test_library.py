@@ -1,5 +1,7 @@
 import asyncio
 import re
+import subprocess
+import sys
 from pathlib import Path
 from typing import Literal
 
@@ -111,6 +113,34 @@ def test_it_works_inside_a_running_event_loop_and_fails_clearly_once_closed(tiny
         asyncio.run(in_a_notebook()).chat("Hi")
     with pytest.raises(manymodal.LoadError, match="Did you mean 'dtype'"):
         manymodal.load(tiny_text, dtyp="float32")
+
+
+LEAVES_MID_STEP = """
+import sys, threading, torch, manymodal
+from PIL import Image
+from manymodal.engines.batched import media_cache
+
+busy = threading.Event()
+
+def multiply_for_a_while(*_):
+    busy.set()
+    for _ in range(300):
+        torch.ones(300, 300) @ torch.ones(300, 300)
+
+model = manymodal.load(sys.argv[1], device="cpu")
+media_cache.MediaCache._work = multiply_for_a_while
+stream = iter(model.chat("Hi", stream=True, max_tokens=400, ignore_eos=True))
+next(stream)
+picture = [{"role": "user", "content": [{"type": "image", "image": Image.new("RGB", (56, 56))}]}]
+threading.Thread(target=lambda: model.chat(picture), daemon=True).start()
+assert busy.wait(60)
+"""
+
+
+@pytest.mark.slow
+def test_a_program_that_ends_during_a_reply_and_an_encoding_exits_cleanly(tiny_vision):
+    ended = subprocess.run([sys.executable, "-c", LEAVES_MID_STEP, tiny_vision], capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
 
 
 def test_the_manuals_example_runs(capsys):

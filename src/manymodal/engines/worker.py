@@ -16,11 +16,13 @@ from manymodal.core.engine import EngineLoad, Output
 from manymodal.core.errors import ApiError, EngineUnavailable, GenerationFailed, InvalidRequest
 from manymodal.core.prompt import Prompt
 from manymodal.core.sampling import Sampling
+from manymodal.engines.model_thread import ModelThread
 from manymodal.engines.time_sharing import time_share_of
 
 log = logging.getLogger(__name__)
 
 _DIED = "The model's worker has died. It will be loaded again."
+_SHUT_DOWN = "The model has been shut down."
 _cuda_is_lost = threading.Event()
 
 
@@ -84,7 +86,7 @@ class WorkerEngine(ABC):
         self._uses_cuda = device.startswith("cuda")
         self._closed = threading.Event()
         self._why_closed = _DIED
-        self._thread = threading.Thread(target=self._work, name=f"{self.name} engine", daemon=True)
+        self._thread = ModelThread(self._work, f"{self.name} engine", stop=lambda: self._shut(_SHUT_DOWN))
         self._thread.start()
         threading.Thread(target=self._watch, name="engine watchdog", daemon=True).start()
 
@@ -139,7 +141,7 @@ class WorkerEngine(ABC):
             return f"The model has made no progress for {self._stall_timeout:g} s (--stall-timeout)."
         return None
 
-    def close(self, reason: str = "The model has been shut down.") -> None:
+    def close(self, reason: str = _SHUT_DOWN) -> None:
         self._shut(reason)
         self._thread.join(timeout=2)
 

@@ -1,15 +1,16 @@
 """Encodes media beside the step loop, so that streams keep moving, and keeps the results, so that it is done once."""
 
-import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from cachetools import LRUCache
 from torch import Tensor
 
 from manymodal.core.prompt import MediaSpan
+from manymodal.engines.model_thread import ModelThread
 from manymodal.layers.model import MediaEncoder
 
 _RECENT_BYTES = 256 << 20
@@ -65,7 +66,7 @@ class MediaCache:
     def start_encoding(self, span: MediaSpan) -> None:
         """The encoder must be free. `wake` is called when it has finished."""
         self._run = _Run(span.key)
-        threading.Thread(target=self._work, args=(self._run, span), name="media encoder", daemon=True).start()
+        ModelThread(partial(self._work, self._run, span), "media encoder").start()
 
     def collect(self) -> tuple[bytes, BaseException] | None:
         """Take in a finished piece. If it failed, return its key and the error."""
