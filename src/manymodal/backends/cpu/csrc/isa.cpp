@@ -11,8 +11,8 @@
 namespace manymodal {
 namespace {
 template <class Stored>
-constexpr Tasks kTasks = {kTileRows, kLanes == 16, pack_tile<Stored>, multiply_panel<Stored>, look_up<Stored>,
-                          add_normed_row, store_token<Stored>, attend_tile<Stored>};
+constexpr Tasks kTasks = {kTileRows, kLanes == 16, pack_tile<Stored>, multiply_panel<Stored>, prefetch_panel<Stored>,
+                          look_up<Stored>, add_normed_row, store_token<Stored>, attend_tile<Stored>};
 }
 
 const InstructionSet TABLE(ISA) = {kTasks<float>, kTasks<Bf16>, kInt16IsFaster ? &kToInt16 : nullptr, sample_row};

@@ -108,5 +108,14 @@ void multiply_panel(const Linear& op, int rows, int panel, Range tiles, const vo
   as_stored<Stored>(op, [&](auto type) { multiply_in_runs<decltype(type)>(op, rows, panel, tiles, packed); });
 }
 
+template <class Float>
+void prefetch_panel(const Linear& op, int panel) {
+  as_stored<Float>(op, [&](auto type) {
+    const PackedPanel<decltype(type)> weights(op, panel);
+    for (int chunk = 0; chunk < ceil_div(op.inputs, kSide); chunk++)
+      for (int half = 0; half < 2; half++) prefetch(weights.square(chunk, half), 0, kSquareLines<decltype(type)>);
+  });
+}
+
 }  // namespace
 }  // namespace manymodal

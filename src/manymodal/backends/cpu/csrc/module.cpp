@@ -105,7 +105,7 @@ NB_MODULE(_native, m) {
            [](Program& self, const Linear& matrix, uintptr_t source, uintptr_t target, int rows, int threads) {
              Linear op = matrix;
              op.source = {(float*)source, (size_t)op.inputs}, op.target = {(float*)target, (size_t)op.outputs};
-             self.clear(), self.add(op);
+             self.clear(), self.add(op), self.read_ahead_after(op);
              const nb::gil_scoped_release released;
              self.run(rows, {}, threads);
            })

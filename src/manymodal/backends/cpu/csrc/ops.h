@@ -116,6 +116,7 @@ struct Tasks {
   bool outruns_l3;  // so that a band of rows has to stay in the L2 cache
   void (*pack_tile)(const Linear&, int rows, int tile, void* packed);
   void (*multiply_panel)(const Linear&, int rows, int panel, Range tiles, const void* packed);
+  void (*prefetch_panel)(const Linear&, int panel);  // reads nothing, so the weights may be gone
   void (*look_up)(const Linear&, int id, float* target);
   void (*add_normed_row)(const AddNormed&, int row);
   void (*store_token)(const Attention&, const Segment&, int token);

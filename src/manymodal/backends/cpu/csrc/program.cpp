@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 #if defined(__linux__)
 #include <unistd.h>
 #endif
@@ -48,6 +49,17 @@ void Program::run(int rows, Step step, int threads) {
   run_team(threads, phases, [&](Worker& worker) {
     for (const Op& op : ops_) std::visit([&](const auto& typed) { execute(typed, worker); }, op);
   });
+}
+
+void Program::read_ahead_after(const Linear& op) {
+  constexpr int kMostWeights = 2 << 20;  // for each helper: more gained nothing
+  if (!StandingTeam::current) return;
+  successors_[std::exchange(last_weight_, op.weight)] = op;
+  const auto known = successors_.find(op.weight);
+  if (known == successors_.end()) return;
+  const Linear& next = known->second;
+  const auto fetch = [next, prefetch_panel = tasks_.prefetch_panel](int panel) { prefetch_panel(next, panel); };
+  StandingTeam::current->after_next_job({next.panels, kMostWeights / kPanel / next.inputs, fetch});
 }
 
 void Program::read_segments() {

@@ -1,5 +1,6 @@
 // A list of operations that runs in one call, so that a decode step pays for Python once.
 #pragma once
+#include <unordered_map>
 #include <variant>
 #include <vector>
 
@@ -45,6 +46,8 @@ class Program {
   void add(const Op& op) { ops_.push_back(op); }
   void clear() { ops_.clear(); }
   void run(int rows, Step step, int threads);
+  // Call it before running `op`. A standing team then fetches the matrix that came next last time, while Python runs.
+  void read_ahead_after(const Linear& op);
 
  private:
   struct Product {
@@ -80,6 +83,8 @@ class Program {
   Assignments assignments_;
   Scratch packed_, expert_rows_;
   std::vector<Scratch> thread_scratch_;
+  const void* last_weight_ = nullptr;
+  std::unordered_map<const void*, Linear> successors_;  // by weight
 };
 
 // Fills `op`'s weights, which must be zeros, from bfloat16 ones. False if int16 does not hold them well enough.

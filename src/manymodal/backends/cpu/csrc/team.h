@@ -2,6 +2,7 @@
 // A phase ends when its tasks are done, not when every thread has arrived, and idle threads take
 // over the tasks of slow ones: the HTTP loop and the client share our cores.
 #pragma once
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <exception>
@@ -69,6 +70,12 @@ void fork_and_join(int threads, Work work) {
 #endif
 }
 
+// Tasks that need not be done. Each helper works through its share, as a phase would deal it, while it has no job.
+struct Chore {
+  int tasks = 0, most_each = 0;
+  std::function<void(int)> task;
+};
+
 // Helpers that stay awake from one short job to the next. OpenMP's own fall asleep within microseconds
 // once several threads of a process have used it, and waking them costs as much as a small product.
 class StandingTeam {
@@ -104,6 +111,9 @@ class StandingTeam {
     for (int spins = 0; readers_; spins++) spin(spins);
   }
 
+  // Helpers take it up once they are through the next job.
+  void after_next_job(Chore chore) { chore_ = std::move(chore), chores_++; }
+
  private:
   struct Job {
     int threads;
@@ -111,15 +121,29 @@ class StandingTeam {
   };
 
   void help(int index) {
-    for (unsigned seen = 0, spins = 0; !is_dismissed_; spin(spins++)) {
-      if (seen == posted_) continue;
+    Chore chore;
+    int next = 0, end = 0;
+    for (unsigned seen = 0, chores_seen = 0, spins = 0; !is_dismissed_;) {
+      if (seen == posted_) {
+        next < end ? chore.task(next++) : spin(spins++);
+        continue;
+      }
       seen = posted_, spins = 0;
       readers_++;
-      if (const Job* job = job_; job && index < job->threads) job->work(index);
+      if (const Job* job = job_; job && index < job->threads) {
+        if (chores_seen != chores_) {
+          chores_seen = chores_, chore = chore_;
+          next = (int64_t)chore.tasks * index / job->threads;
+          end = next + std::min(chore.most_each, chore.tasks / job->threads);
+        }
+        job->work(index);
+      }
       readers_--;
     }
   }
 
+  Chore chore_;  // helpers read it and its count only during a job
+  unsigned chores_ = 0;
   std::atomic<const Job*> job_{nullptr};
   std::atomic<unsigned> posted_{0}, readers_{0};
   std::atomic<bool> is_dismissed_{false};
