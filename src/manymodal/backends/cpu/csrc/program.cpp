@@ -14,10 +14,6 @@ namespace manymodal {
 static int ceil_div(int n, int d) { return (n + d - 1) / d; }
 static size_t padded(int width) { return (size_t)ceil_div(width, kSide) * kSide; }
 
-static Range even_part(int64_t size, int parts, int index) {
-  return {(int)(size * index / parts), (int)(size * (index + 1) / parts)};
-}
-
 static void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }

@@ -13,7 +13,13 @@
 #include <omp.h>
 #endif
 
+#include "ops.h"
+
 namespace manymodal {
+
+static Range even_part(int64_t size, int parts, int index) {
+  return {(int)(size * index / parts), (int)(size * (index + 1) / parts)};
+}
 
 struct alignas(64) Counter {
   std::atomic<int> value{0};
@@ -37,11 +43,12 @@ class Worker {
     int done = 0;
     for (int turn = 0; turn < threads_; turn++) {
       const int owner = (index + turn) % threads_;
-      const int begin = (int64_t)tasks * owner / threads_, size = (int64_t)tasks * (owner + 1) / threads_ - begin;
+      const Range part = even_part(tasks, threads_, owner);
+      const int size = part.end - part.begin;
       std::atomic<int>& taken = counters_[owner].value;
       while (taken.load(std::memory_order_relaxed) < size) {
         const int next = taken.fetch_add(1, std::memory_order_relaxed);
-        if (next < size) task(begin + next), done++;
+        if (next < size) task(part.begin + next), done++;
       }
     }
     if (done) finished.fetch_add(done, std::memory_order_release);
@@ -122,10 +129,11 @@ class StandingTeam {
 
   void help(int index) {
     Chore chore;
-    int next = 0, end = 0;
+    Range left{};
     for (unsigned seen = 0, chores_seen = 0, spins = 0; !is_dismissed_;) {
       if (seen == posted_) {
-        next < end ? chore.task(next++) : spin(spins++);
+        if (left.begin < left.end) chore.task(left.begin++);
+        else spin(spins++);
         continue;
       }
       seen = posted_, spins = 0;
@@ -133,8 +141,8 @@ class StandingTeam {
       if (const Job* job = job_; job && index < job->threads) {
         if (chores_seen != chores_) {
           chores_seen = chores_, chore = chore_;
-          next = (int64_t)chore.tasks * index / job->threads;
-          end = next + std::min(chore.most_each, chore.tasks / job->threads);
+          left = even_part(chore.tasks, job->threads, index);
+          left.end = std::min(left.end, left.begin + chore.most_each);
         }
         job->work(index);
       }
