@@ -14,38 +14,13 @@ from manymodal.backends.plain.backend import PlainBackend
 from manymodal.backends.rope import Rope
 from manymodal.backends.step import Segment, step_of
 from manymodal.weights.weight import Weight
-from tests.support.outside import unavailable
+from tests.support.kernels import native, noise
 from tests.support.steps import in_a_layer, step
-
-try:
-    from manymodal.backends.cpu import backend as native
-except ImportError:
-    native = None
 
 CPU = torch.device("cpu")
 # As a share of the result's largest value. The twin runs in float32, and bfloat16 rounds at 2**-9.
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-6, torch.int8: 2**-12}
 twin = PlainBackend(CPU, torch.float32)
-
-
-@pytest.fixture(params=native.instruction_sets() if native else [None])
-def instruction_set(request):
-    if request.param is None:
-        unavailable("the native kernels were not built")
-    torch.manual_seed(0)
-    return request.param
-
-
-@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
-def backend(request, instruction_set):
-    backend = native.CpuBackend(instruction_set, request.param)
-    backend.kernels.threads = 2  # make test gives torch one
-    return backend
-
-
-def noise(*shape):
-    """Values that bfloat16 holds exactly."""
-    return torch.randn(*shape).bfloat16().float()
 
 
 def assert_close(actual, expected, dtype):
@@ -359,37 +334,6 @@ def test_a_rows_bits_do_not_depend_on_how_rows_are_batched(backend, traits):
         steps = {i: step((i, size, blocks), window=spec.window) for i in range(0, 70, size)}
         parts = [program.run({"x": x[i : i + size]}, given).clone() for i, given in steps.items()]
         assert torch.cat(parts).equal(whole)
-
-
-def eager_layers(backend):
-    """A forward pass of products and norms with PyTorch between them, as a transformers module makes one."""
-    matrices = [backend.matrix(in_a_layer(noise(200, 200) / 14)) for _ in range(30)]
-    norm, given = Norm(noise(200), 1e-5), noise(5, 200)
-
-    def forward():
-        x = given
-        for matrix in matrices:
-            x = x + matrix.apply(backend.rms_norm(x, norm))
-        return x
-
-    return forward
-
-
-def test_a_standing_team_gives_the_same_bits(backend):
-    forward = eager_layers(backend)
-    expected = forward()
-    for backend.kernels.threads in (1, 2, 5):
-        assert backend.run_eagerly(5, forward).equal(expected)
-        assert backend.run_eagerly(5, lambda: backend.run_eagerly(5, forward)).equal(expected)
-
-
-def test_an_error_dismisses_a_standing_team_and_reaches_the_caller(backend):
-    forward = eager_layers(backend)
-    expected = forward()
-    with pytest.raises(IndexError):
-        backend.run_eagerly(5, lambda: forward()[5])
-    assert forward().equal(expected)
-    assert backend.run_eagerly(5, forward).equal(expected)
 
 
 @pytest.mark.parametrize("segment", [(0, 3, [40]), (0, 3, [-1]), (15, 3, [0]), (0, 2, [0]), (-1, 3, [0])])

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 BUILT = "SANITIZED_KERNELS"
-TESTS = ("tests/backends/test_native_against_plain.py", "tests/backends/test_int16.py")
+TESTS = [f"tests/backends/test_{name}.py" for name in ("native_against_plain", "int16", "standing_team")]
 
 
 def build_and_run():
