@@ -9,7 +9,8 @@ from tokenizers.pre_tokenizers import Sequence, Split
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import Unsupported
 from manymodal.core.gguf_model import GgufModel
-from manymodal.core.request import Chat, Message, Options, Request
+from manymodal.core.options import Options
+from manymodal.core.request import Chat, Message, Request
 from manymodal.families.base import FamilyOptions
 from manymodal.families.registry import family_for
 from manymodal.loading.hub import Origin

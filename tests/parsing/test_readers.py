@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from manymodal.core.events import CallArguments, CallStart, Reasoning, Text, Usage
+from manymodal.core.reply_structure import ReplyStructure
 from manymodal.core.request import ToolCall
-from manymodal.core.sampling import ReplyStructure
 from manymodal.parsing.calls.deepseek import marker
 from manymodal.parsing.calls.reader import DEEPSEEK, SYNTAXES, TAGGED, ReplyReader
 

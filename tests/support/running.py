@@ -4,7 +4,8 @@ import asyncio
 import time
 
 from manymodal.config.settings import ModelEntry, Settings
-from manymodal.core.request import Options, Request
+from manymodal.core.options import Options
+from manymodal.core.request import Request
 from manymodal.loading.source import load_model
 
 loaded = []

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from llguidance import grammar_from
 
 from manymodal.constraints.schema import narrow
-from manymodal.core.request import OutputFormat
+from manymodal.core.options import OutputFormat
 from manymodal.parsing.calls.syntax import CallSyntax
 
 # A space, or a line break with an indent: a model cannot get lost in whitespace.

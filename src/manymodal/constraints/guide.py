@@ -6,19 +6,14 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher
 
+from manymodal.constraints.cache import Grammar
 from manymodal.constraints.vocabulary import Vocabulary
 from manymodal.core.errors import InvalidRequest
-from manymodal.core.sampling import ReplyStructure, TokenMask
+from manymodal.core.reply_structure import ReplyStructure
+from manymodal.core.sampling import TokenMask
 from manymodal.parsing.reasoning import CLOSER, GAP, OPENER, ReasoningSplitter
 from manymodal.tokenizing.tokenizer import utf8_stream
-
-
-@dataclass(frozen=True)
-class Grammar:
-    source: str
-    matcher: LLMatcher  # never advanced: each choice takes a copy
 
 
 @dataclass(frozen=True)
@@ -47,7 +42,7 @@ class RulesGuide:
     def __init__(self, rules: Rules, stop_token_ids: Set[int]) -> None:
         self._rules = rules
         self._vocabulary = vocabulary = rules.vocabulary
-        self._matcher = rules.grammar.matcher.deep_copy() if rules.grammar else None
+        self._matcher = rules.grammar.start() if rules.grammar else None
         self._ends = [token_id for token_id in stop_token_ids if not vocabulary.tokens[token_id]]
         self._stops = list(stop_token_ids)
         self._splitter = ReasoningSplitter(rules.structure)
@@ -103,7 +98,7 @@ class RulesGuide:
         _, answer = self._splitter.feed(self._utf8.decode(self._vocabulary.tokens[token_id]))
         if self._splitter.state == "inside":
             if was_answering and self._rules.grammar:  # the grammar starts afresh after the reasoning
-                self._matcher = self._rules.grammar.matcher.deep_copy()
+                self._matcher = self._rules.grammar.start()
             self._enforce_budget()
         elif self._matcher and was_answering:
             self._matcher.consume_token(token_id)

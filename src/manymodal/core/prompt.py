@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from manymodal.core.notices import Notice
+
 Position = tuple[int, int, int]  # time, row and column, which are equal for text
 
 
@@ -49,3 +51,4 @@ class Prompt:
     ntk_alpha: float = 1.0  # stretches the rotary frequencies for this request alone
     picture_size: tuple[int, int] | None = None  # of the image that the reply's boxes refer to, as it was sent
     dropped_turns: int = 0  # messages that the family's own rules left out
+    notices: tuple[Notice, ...] = ()

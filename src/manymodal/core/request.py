@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from manymodal.core.notices import Notice
+from manymodal.core.options import Options
 from manymodal.core.tasks import Preparation, Task
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -92,6 +94,7 @@ class Chat:
     tools_param: str = "tools"  # the field that the tools came in, for error messages
     tool_choice: ToolChoice = ToolChoice()
     truncate: bool = False  # whether the oldest turns may be dropped to fit the context
+    notices: tuple[Notice, ...] = ()
 
     @property
     def involves_tools(self) -> bool:
@@ -125,39 +128,9 @@ class RawPrompt:
 
 
 @dataclass(frozen=True)
-class OutputFormat:
-    kind: Literal["json", "regex", "choice", "grammar"]
-    definition: Any  # a JSON schema, a pattern, a list of strings, or Lark or GBNF source
-    param: str
-
-
-@dataclass(frozen=True)
-class Options:
-    """None leaves the choice to the checkpoint."""
-
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
-    n: int = 1
-    stop: tuple[str, ...] = ()
-    stop_token_ids: frozenset[int] = frozenset()
-    ignore_eos: bool = False
-    logprobs: int | None = None  # how many alternatives to give with each token's own score
-    output_format: OutputFormat | None = None
-    reasoning_budget: int | None = None  # in tokens
-
-
-@dataclass(frozen=True)
 class Request:
     input: Chat | RawPrompt
-    options: Options = Options()
+    options: Options = field(default_factory=Options)
 
     @property
     def task(self) -> Task:

@@ -8,6 +8,9 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from manymodal.core.notices import Notice
+from manymodal.core.reply_structure import ReplyStructure
+
 FinishReason = Literal["stop", "length"]
 TokenMask = NDArray[np.bool_]
 
@@ -38,18 +41,6 @@ class Constraint(Protocol):
 
 
 @dataclass(frozen=True)
-class ReplyStructure:
-    """What a reply's text may hold besides the answer."""
-
-    reasoning: Literal["none", "may_open", "open"] = "none"
-    call_syntax: str | None = None
-    tools: frozenset[str] = frozenset()
-    one_call: bool = False
-    calls_enforced: bool = False  # so a call is sure to be valid, and can be streamed
-    formatted: bool = False  # the answer follows an output format, so it is passed on untouched
-
-
-@dataclass(frozen=True)
 class Sampling:
     max_tokens: int
     temperature: float = 0.0
@@ -67,8 +58,9 @@ class Sampling:
     logprobs: int | None = None
     score_prompt: bool = False
     num_beams: int = 1
-    reading: ReplyStructure = ReplyStructure()  # plugins know it by this name
+    reading: ReplyStructure = field(default_factory=ReplyStructure)  # plugins know it by this name
     constraint: Constraint | None = None
+    notices: tuple[Notice, ...] = ()
 
     def uniform(self, step: int) -> float:
         """This step's draw in [0, 1). It needs no state, so a step that is run again draws the same."""

@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from manymodal.core import limits
 from manymodal.core.errors import InvalidRequest
-from manymodal.core.request import OutputFormat
+from manymodal.core.options import OutputFormat
 from manymodal.dialects.body import Fields
 from manymodal.dialects.tools import check_size
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 
 from manymodal.core import limits
 from manymodal.core.errors import Unsupported
-from manymodal.core.request import Options
+from manymodal.core.options import Options
 from manymodal.core.sampling_fields import SamplingFields
 from manymodal.dialects.body import Body, Fields
 from manymodal.dialects.formats import FormatFields

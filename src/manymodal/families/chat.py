@@ -14,12 +14,15 @@ from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.engine import Engine
 from manymodal.core.errors import ContextLengthExceeded, InvalidRequest, LoadError, Unsupported
 from manymodal.core.events import Event
-from manymodal.core.prompt import Echo, MediaInput, Prompt
-from manymodal.core.request import AudioPart, Chat, RawPrompt, Request
-from manymodal.core.sampling import ReplyStructure, Sampling
+from manymodal.core.prompt import MediaInput, Prompt
+from manymodal.core.reply_structure import ReplyStructure
+from manymodal.core.request import Chat, Request
+from manymodal.core.sampling import Sampling
 from manymodal.families import dimensions
 from manymodal.families.base import BaseFamily, Description, FamilyOptions
 from manymodal.families.defaults import SamplingDefaults, check_token_ids
+from manymodal.families.intake import Intake
+from manymodal.families.raw_prompt import build_raw
 from manymodal.layers.model import Architecture, MediaEncoder
 from manymodal.layers.pretrained import load_pretrained
 from manymodal.media.loader import MediaLoader
@@ -28,8 +31,9 @@ from manymodal.parsing.calls.reader import TAGGED, read_reply
 from manymodal.parsing.calls.syntax import CallSyntax
 from manymodal.parsing.events import text_events, with_grounding
 from manymodal.parsing.structure import plan_structure, reasoning_state
-from manymodal.prompting.chat_template import ChatTemplate, template_sources
+from manymodal.prompting.chat_template import ChatTemplate
 from manymodal.prompting.control_tokens import ControlTokens
+from manymodal.prompting.template_sources import template_sources
 from manymodal.prompting.tools import results_in_call_order, with_tagged_tools
 from manymodal.prompting.truncation import build_truncated
 from manymodal.tokenizing.gguf_vocabulary import GgufVocabulary
@@ -37,7 +41,6 @@ from manymodal.tokenizing.tokenizer import Tokenizer
 from manymodal.weights.store import Weights
 
 _TOKENS_THAT_OPEN_A_REPLY = 12
-_GGUF_PICTURES = " Among GGUF models only Qwen2-VL sees, and it needs its projector (mmproj) file beside it."
 
 
 class ModelOptions(BaseModel):
@@ -82,9 +85,7 @@ class Family(BaseFamily[Request, Prompt, Event]):
 
         stated = {"eos_token_id": getattr(self.text_config, "eos_token_id", None)}
         self.generation_config = stated | checkpoint.read_json("generation_config.json")
-        self._defaults = SamplingDefaults(
-            self.generation_config, tokenizer.pretrained.eos_token_id, self.vocabulary, options.default_sampling
-        )
+        self._defaults = SamplingDefaults(self.generation_config, tokenizer, self.vocabulary, options.default_sampling)
         self.constraints = ConstraintCompiler(tokenizer, self.vocabulary, self._hidden_ids | self._defaults.end_ids)
 
     @classmethod
@@ -95,15 +96,17 @@ class Family(BaseFamily[Request, Prompt, Event]):
         return Description(dimensions.context_length(text_config, max_model_len), cls.input_kinds, cls.tasks)
 
     def build_inputs(self, request: Request) -> Prompt:
-        chat = request.input
-        if not (isinstance(chat, Chat) and chat.truncate):
+        if not isinstance(request.input, Chat):
             return self._build_prompt(request)
-        return build_truncated(
-            chat,
-            lambda shorter: self._build_prompt(replace(request, input=shorter)),
-            self.context_length,
-            request.options.max_tokens,
-        )
+        intake = Intake(self.input_kinds, self.request_fields, self.media, bool(self.checkpoint.gguf))
+        chat = intake.admit(request.input)
+
+        def build(kept: Chat) -> Prompt:
+            return self._build_prompt(replace(request, input=kept))
+
+        max_tokens = request.options.max_tokens
+        prompt = build_truncated(chat, build, self.context_length, max_tokens) if chat.truncate else build(chat)
+        return replace(prompt, notices=(*chat.notices, *prompt.notices))
 
     def build_generate_kwargs(self, request: Request, prompt: Prompt) -> Sampling:
         sampling = self._defaults.resolve(request.options, prompt, self.context_length)
@@ -126,10 +129,11 @@ class Family(BaseFamily[Request, Prompt, Event]):
         return events
 
     def warm_up(self) -> None:
-        self.constraints.prepare()
+        self.constraints.grammars.vocabulary()
 
     def drop_caches(self) -> None:
         self.media.forget()
+        self.constraints.grammars.clear()
 
     def read_config(self) -> Any:
         return transformers.AutoConfig.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
@@ -217,13 +221,13 @@ class Family(BaseFamily[Request, Prompt, Event]):
         given, param, limit = request.input, request.input_param, self.context_length
         self._refuse_if_vast(given.texts(), param)
         if isinstance(given, Chat):
-            chat = self._checked(given)
+            chat = given
             if chat.involves_tools:
                 tools = () if chat.tool_choice.mode == "none" else chat.tools
                 chat = self.with_tools_shown(replace(chat, messages=results_in_call_order(chat.messages), tools=tools))
             prompt = self.build_chat(chat)
         else:
-            prompt = self._build_raw(given)
+            prompt = build_raw(given, self.tokenizer, self.vocabulary)
         length = len(prompt.token_ids)
         if length == 0:
             raise InvalidRequest("The prompt is empty, and this model adds no start token of its own.", param)
@@ -231,26 +235,3 @@ class Family(BaseFamily[Request, Prompt, Event]):
             raise ContextLengthExceeded(limit, length, param)
         check_token_ids(prompt.token_ids, self.vocabulary, param)
         return prompt
-
-    def _checked(self, chat: Chat) -> Chat:
-        asked = dict(chat.family_fields)
-        for part in chat.media:
-            if part.kind not in self.input_kinds:
-                kinds = " and ".join(self.input_kinds)
-                hint = _GGUF_PICTURES if self.checkpoint.gguf and part.kind != "audio" else ""
-                raise Unsupported(f"{part.where} is {part.kind}, but this model takes only {kinds}.{hint}", part.where)
-            if not isinstance(part, AudioPart):
-                asked |= {name: 1 for name in ("min_pixels", "max_pixels") if getattr(part.sizing, name)}
-        for name in sorted(asked.keys() - set(self.request_fields)):
-            raise Unsupported(f"This model cannot honour '{name}'.", name)
-        return chat
-
-    def _build_raw(self, raw: RawPrompt) -> Prompt:
-        if not isinstance(raw.content, str):
-            check_token_ids(raw.content, self.vocabulary, "prompt")
-            return Prompt(raw.content, echo=Echo(*self.tokenizer.decode(raw.content)) if raw.echo else None)
-        ids = self.tokenizer.encode(raw.content, add_special_tokens=raw.add_special_tokens)
-        if not raw.echo:
-            return Prompt(ids)
-        offsets = self.tokenizer.offsets_in(raw.content, ids, add_special_tokens=raw.add_special_tokens)
-        return Prompt(ids, echo=Echo(raw.content, offsets))

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from manymodal.core.errors import InvalidRequest
+from manymodal.core.options import Options
 from manymodal.core.prompt import Prompt
-from manymodal.core.request import Options
 from manymodal.core.sampling import Sampling
+from manymodal.tokenizing.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class SamplingDefaults:
     def __init__(
         self,
         generation_config: Mapping[str, Any],
-        tokenizer_eos: int | None,
+        tokenizer: Tokenizer,
         vocabulary: int,
         operators: Mapping[str, Any],
     ) -> None:
@@ -47,7 +48,7 @@ class SamplingDefaults:
         self._max_tokens: int | None = operators.get("max_tokens") or config.get("max_new_tokens")
         self._vocabulary = vocabulary
         listed = config.get("eos_token_id", [])
-        eos_ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer_eos]
+        eos_ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer.pretrained.eos_token_id]
         self.end_ids = frozenset(token_id for token_id in eos_ids if token_id is not None and token_id < vocabulary)
         if ignored := [name for name in _NOT_APPLIED if config.get(name)]:
             log.warning("The checkpoint's generation settings %s are not applied.", ", ".join(ignored))

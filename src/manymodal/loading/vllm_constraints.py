@@ -58,7 +58,7 @@ class Constraints:
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         checkpoint = Checkpoint(Path(vllm_config.model_config.model))
         self._compiler = cast(Family, family_for(checkpoint)(checkpoint, FamilyOptions())).constraints
-        self._compiler.prepare()
+        self._compiler.grammars.vocabulary()
         self._device = device
 
     def start(self, params: Any) -> Choice | None:

@@ -1,6 +1,6 @@
 """Separates a reply's opening reasoning from its answer. Where the pieces are cut makes no difference."""
 
-from manymodal.core.sampling import ReplyStructure
+from manymodal.core.reply_structure import ReplyStructure
 from manymodal.parsing.stop import unfinished_start
 
 OPENER, CLOSER = "<think>", "</think>"

@@ -3,8 +3,9 @@
 from typing import Literal
 
 from manymodal.core.errors import Unsupported
-from manymodal.core.request import Chat, OutputFormat, tool_name
-from manymodal.core.sampling import ReplyStructure
+from manymodal.core.options import OutputFormat
+from manymodal.core.reply_structure import ReplyStructure
+from manymodal.core.request import Chat, tool_name
 from manymodal.parsing.calls.syntax import CallSyntax
 from manymodal.parsing.reasoning import CLOSER, OPENER
 

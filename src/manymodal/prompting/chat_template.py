@@ -10,11 +10,10 @@ from jinja2 import TemplateSyntaxError
 from pydantic_core import from_json
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import InvalidRequest, LoadError
 from manymodal.core.events import CallArguments, Usage
+from manymodal.core.reply_structure import ReplyStructure
 from manymodal.core.request import Chat, Message, Part, Role, ToolCall
-from manymodal.core.sampling import ReplyStructure
 from manymodal.parsing.calls.reader import DEEPSEEK, TAGGED, ReplyReader
 from manymodal.parsing.calls.syntax import CallSyntax
 from manymodal.prompting.control_tokens import ControlTokens
@@ -36,14 +35,6 @@ _PROBE_TOOL_USE = (
     Message("assistant", (), tool_calls=(ToolCall("call12345", "probe_called", '{"x": "y"}'),)),
     Message("tool", ("probe_result",), name="tool", tool_call_id="call12345"),
 )
-
-
-def template_sources(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, str]:
-    """The checkpoint's templates by name. A processor's template outranks its tokenizer's."""
-    source = tokenizer.pretrained.chat_template
-    if not (checkpoint.folder / "chat_template.jinja").is_file():
-        source = checkpoint.read_json("chat_template.json").get("chat_template", source)
-    return {"default": source} if isinstance(source, str) else dict(source or {})
 
 
 def _parsed_arguments(arguments: str) -> Any:

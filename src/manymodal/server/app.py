@@ -13,13 +13,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from manymodal.dialects.responses.store import ResponseStore
-from manymodal.dialects.tools import IGNORED_TOOLS_HEADER
 from manymodal.server.api import embeddings, models, operator, speech, text, tokenizer
 from manymodal.server.auth import RequireKeys
 from manymodal.server.bodies import LimitBodies
 from manymodal.server.errors import install_error_handlers
-from manymodal.server.generation import DROPPED_TURNS_HEADER, SEND_SECONDS
+from manymodal.server.generation import SEND_SECONDS
 from manymodal.server.metrics import Metrics
+from manymodal.server.notice_headers import NOTICE_HEADERS
 from manymodal.server.playground import routes as playground
 from manymodal.server.records import KeepRecords
 from manymodal.serving.catalog import Catalog
@@ -27,7 +27,7 @@ from manymodal.serving.catalog import Catalog
 # Longer than clients keep an idle connection, so that we never close one just as it is reused.
 _KEEP_ALIVE_SECONDS = 75
 _SECONDS_TO_SEND_ERRORS = 3
-_EXPOSED_HEADERS = ["x-request-id", "retry-after", DROPPED_TURNS_HEADER, IGNORED_TOOLS_HEADER]
+_EXPOSED_HEADERS = ["x-request-id", "retry-after", *NOTICE_HEADERS]
 
 
 class _Server(uvicorn.Server):

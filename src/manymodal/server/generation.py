@@ -15,13 +15,13 @@ from manymodal.core.request import Request
 from manymodal.core.tasks import TaskRequest
 from manymodal.dialects.reply import ReplyTo
 from manymodal.server.errors import error_response, noted_error
+from manymodal.server.notice_headers import notice_headers
 from manymodal.server.outbox import Outbox, encode, written
 from manymodal.server.records import record_of
 from manymodal.serving.catalog import Catalog
 from manymodal.serving.hosted import HostedModel
 from manymodal.serving.progress import Accepted, Produced, Started
 
-DROPPED_TURNS_HEADER = "x-manymodal-dropped-turns"
 PING_SECONDS = 10
 SEND_SECONDS = 60
 # A load that fails within this time gets a status of its own. After it the stream opens, so that pings can flow.
@@ -102,8 +102,8 @@ class GenerationResponse(Response):
                 aclosing(self._catalog.run(self._hosted, self._requests))
             ):
                 match step:
-                    case Accepted(dropped):
-                        self._reply_headers |= {DROPPED_TURNS_HEADER: str(dropped)} if dropped else {}
+                    case Accepted(dropped_turns, notices):
+                        self._reply_headers |= notice_headers(notices, dropped_turns)
                         opener = asyncio.get_running_loop().call_later(_QUIET_LOAD_SECONDS, self._open_stream)
                         scopes.callback(opener.cancel)
                     case Started():

@@ -10,7 +10,7 @@ from manymodal.core.tasks import Task, TaskRequest, WrongModel
 from manymodal.families.base import AnyFamily
 from manymodal.loading.source import ModelSource
 from manymodal.serving.hosted import HostedModel
-from manymodal.serving.pipeline import prepare, stream
+from manymodal.serving.pipeline import notices_of, prepare, stream
 from manymodal.serving.progress import Accepted, Produced, Progress, Started
 from manymodal.serving.residency import Residency
 
@@ -60,14 +60,14 @@ class Catalog:
         """Closing the generator cancels the work. The requests all have one task."""
         family = await self.family_that_does(hosted, task := requests[0].task)
         context_length, choices = family.context_length, await prepare(family, requests)
-        yield Accepted(choices[0][0].dropped_turns)
+        yield Accepted(choices[0][0].dropped_turns, notices_of(choices))
         async with self._residency.lease(hosted, self.settings.load_timeout) as model:
             # Its files have changed meanwhile, or its cache has turned out small.
             if model.family is not family or family.context_length != context_length:
                 if task not in model.family.tasks:
                     raise await self._wrong_model(hosted, model.family.tasks, task)
                 choices = await prepare(model.family, requests)
-                yield Accepted(choices[0][0].dropped_turns)
+                yield Accepted(choices[0][0].dropped_turns, notices_of(choices))
             yield Started()
             async with aclosing(stream(model, choices)) as events:
                 async for index, event in events:

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
+from manymodal.core.notices import Notice
 from manymodal.core.prompt import Prompt
 from manymodal.core.sampling import Sampling
 from manymodal.core.tasks import Preparation, TaskRequest
@@ -42,6 +43,12 @@ async def prepare(family: AnyFamily, requests: Sequence[TaskRequest]) -> list[Ch
         return await asyncio.get_running_loop().run_in_executor(_THREADS[requests[0].preparation], build)
     finally:
         limit.cancelled = True
+
+
+def notices_of(choices: Sequence[Choice]) -> tuple[Notice, ...]:
+    return tuple(
+        dict.fromkeys(notice for prompt, sampling in choices for notice in (*prompt.notices, *sampling.notices))
+    )
 
 
 async def stream(

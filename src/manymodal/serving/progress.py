@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from manymodal.core.embedding import Embedded
 from manymodal.core.events import Event
+from manymodal.core.notices import Notice
 from manymodal.core.speech import Transcribed
 
 
@@ -11,6 +12,7 @@ class Accepted(NamedTuple):
     """Nothing about the request will be refused, unless loading the model shrinks its context."""
 
     dropped_turns: int
+    notices: tuple[Notice, ...]
 
 
 class Started(NamedTuple):

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from manymodal.core.request import Chat, Message, OutputFormat, Request, ToolChoice
+from manymodal.core.options import OutputFormat
+from manymodal.core.request import Chat, Message, Request, ToolChoice
 from manymodal.dialects.body import Fields, Items
 from manymodal.dialects.content import check_media_count
 from manymodal.dialects.formats import ResponseFormat

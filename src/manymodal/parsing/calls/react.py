@@ -1,6 +1,6 @@
 """ReAct, as Qwen-1 and Qwen2 write it: a thought, then an action or the final answer."""
 
-from manymodal.core.sampling import ReplyStructure
+from manymodal.core.reply_structure import ReplyStructure
 from manymodal.parsing.calls.scanner import Scanner, Step
 from manymodal.parsing.calls.syntax import CallSyntax, dump_arguments, load_object
 from manymodal.parsing.calls.transcript import Transcript

@@ -5,8 +5,8 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from manymodal.core.events import CallArguments, CallStart, Event, Finish, Reasoning, Text, Usage
+from manymodal.core.reply_structure import ReplyStructure
 from manymodal.core.request import Chat
-from manymodal.core.sampling import ReplyStructure
 from manymodal.parsing.calls.deepseek import DeepseekMarkers
 from manymodal.parsing.calls.react import OBSERVATION, ReAct
 from manymodal.parsing.calls.scanner import Scanner

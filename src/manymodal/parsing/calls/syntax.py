@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from manymodal.core.reply_structure import ReplyStructure
 from manymodal.core.request import ToolCall
-from manymodal.core.sampling import ReplyStructure
 from manymodal.parsing.calls.scanner import Scanner, Step
 from manymodal.parsing.calls.transcript import Transcript
 

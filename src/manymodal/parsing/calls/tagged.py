@@ -2,7 +2,7 @@
 
 import json
 
-from manymodal.core.sampling import ReplyStructure
+from manymodal.core.reply_structure import ReplyStructure
 from manymodal.parsing.calls.scanner import Scanner, Step
 from manymodal.parsing.calls.syntax import CallSyntax, dump_arguments, load_object
 from manymodal.parsing.calls.transcript import Transcript
