@@ -174,7 +174,7 @@ def test_an_image_gives_the_answer_and_scores_of_the_chat(api):
         ({"conversation": "conv_1"}, "conversation"),
         ({"input": [user([{"type": "input_file", "file_id": "f"}])]}, "input[0].content[0]"),
         ({"input": [{"type": "computer_call"}]}, "input[0]"),
-        ({"tools": [WEATHER]}, "tools"),
+        ({"tools": [{"type": "function"}]}, "tools"),
         ({"tools": [FLAT | {"padding": "x" * (1 << 20)}]}, "tools"),
         ({"tools": [FLAT], "tool_choice": {"type": "web_search"}}, "tool_choice"),
     ],

@@ -21,6 +21,7 @@ class Sizing:
 @dataclass(frozen=True)
 class ImagePart:
     kind: ClassVar[str] = "image"
+    noun: ClassVar[str] = "an image"
     url: str = field(repr=False)
     where: str  # its place in the request, for error messages
     sizing: Sizing = Sizing()
@@ -29,6 +30,7 @@ class ImagePart:
 @dataclass(frozen=True)
 class VideoPart:
     kind: ClassVar[str] = "video"
+    noun: ClassVar[str] = "a video"
     source: str | tuple[str, ...] = field(repr=False)  # the URL of a file, or of each frame
     where: str
     sizing: Sizing = Sizing()
@@ -38,12 +40,35 @@ class VideoPart:
 @dataclass(frozen=True)
 class AudioPart:
     kind: ClassVar[str] = "audio"
+    noun: ClassVar[str] = "a recording"
     url: str = field(repr=False)
     where: str
 
 
+@dataclass(frozen=True)
+class DocumentPart:
+    """A PDF or a text file. It has become text and pictures by the time that a family builds its prompt."""
+
+    kind: ClassVar[str] = "document"
+    url: str = field(repr=False)
+    where: str
+    sizing: Sizing = Sizing()  # for the pictures of its pages
+
+
 MediaPart = ImagePart | VideoPart | AudioPart
-Part = str | MediaPart
+Part = str | MediaPart | DocumentPart
+
+
+def unseen_note(what: str) -> str:
+    """What a model reads in the place of something that it cannot be shown."""
+    return f"[Not shown to you: {what}]\n"
+
+
+def newest_user_turn(roles: Sequence[Role]) -> set[int]:
+    """The last user message, and the user and system messages that have come since the reply before it."""
+    last = max((index for index, role in enumerate(roles) if role == "user"), default=0)
+    replied = max((index for index, role in enumerate(roles[:last]) if role in ("assistant", "tool")), default=0)
+    return {index for index in range(replied, len(roles)) if roles[index] in ("user", "system")}
 
 
 @dataclass(frozen=True)
@@ -68,7 +93,7 @@ class Message:
 
     @property
     def media(self) -> list[MediaPart]:
-        return [part for part in self.parts if not isinstance(part, str)]
+        return [part for part in self.parts if not isinstance(part, str | DocumentPart)]
 
 
 def tool_name(tool: Mapping[str, Any]) -> str:
@@ -141,9 +166,19 @@ class Request:
         return self.options.n
 
     @property
+    def urls(self) -> list[tuple[str, str]]:
+        """Every URL of a picture, clip, frame or document, data URLs too, with its place in the request."""
+        messages = self.input.messages if isinstance(self.input, Chat) else ()
+        found: list[tuple[str, str]] = []
+        for part in (part for message in messages for part in message.parts if not isinstance(part, str)):
+            source = part.source if isinstance(part, VideoPart) else part.url
+            found += [(url, part.where) for url in ([source] if isinstance(source, str) else source)]
+        return found
+
+    @property
     def preparation(self) -> Preparation:
         chat = self.input if isinstance(self.input, Chat) else None
-        if chat and chat.media:
+        if self.urls:
             return "media"
         return "grammar" if self.options.output_format or (chat and chat.tools) else "text"
 

@@ -1,16 +1,20 @@
 """The body of POST /v1/chat/completions."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal, cast
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from manymodal.core.errors import InvalidRequest, Unsupported
-from manymodal.core.request import Chat, Message, Request, Role, ToolCall, ToolChoice
+from manymodal.core.request import Chat, Request, Role, ToolChoice
 from manymodal.dialects.body import Arguments, Fields, Items
-from manymodal.dialects.content import ContentPart, PixelBounds, as_parts, check_media_count
+from manymodal.dialects.content import ContentPart, PixelBounds, as_parts, translate_parts
+from manymodal.dialects.custom_tools import as_arguments
 from manymodal.dialects.generation import MAX_ALTERNATIVES, GenerationBody
+from manymodal.dialects.history import Draft, History, Unseen
 from manymodal.dialects.reasoning import Effort, ReasoningOptions, reasoning_controls
-from manymodal.dialects.tools import checked_tools, openai_tool_choice
+from manymodal.dialects.toolbox import Toolbox
+from manymodal.dialects.tools import openai_tool_choice
 
 _ROLES: dict[str, Role] = {"developer": "system", "function": "tool"}
 
@@ -20,9 +24,23 @@ class CalledFunction(Fields):
     arguments: Arguments = "{}"
 
 
+class CalledCustomTool(Fields):
+    name: str
+    input: str = ""
+
+
 class MessageToolCall(Fields):
     id: str = ""
-    function: CalledFunction
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
+
+    def add_to(self, draft: Draft, where: str) -> None:
+        if self.custom:
+            draft.call(self.id, self.custom.name, as_arguments(self.custom.input))
+        elif self.function:
+            draft.call(self.id, self.function.name, self.function.arguments)
+        else:
+            raise InvalidRequest(f"{where} needs a 'function' or a 'custom' field.", f"{where}.function")
 
 
 class ChatMessage(Fields):
@@ -38,23 +56,27 @@ class ChatMessage(Fields):
     function_call: CalledFunction | None = None
     audio: Any = None
 
-    def translate(self, where: str, bounds: PixelBounds) -> Message:
-        if self.audio:
+    def add_to(self, history: History, where: str, bounds: PixelBounds) -> None:
+        if self.audio and self.role != "assistant":
             raise Unsupported(f"{where}.audio is not supported here.", f"{where}.audio")
         if self.content is None and self.role not in ("assistant", "function"):
             raise InvalidRequest(f"{where}.content is required in a {self.role} message.", f"{where}.content")
         calls = [*self.tool_calls, *([MessageToolCall(function=self.function_call)] if self.function_call else [])]
         if calls and self.role != "assistant":
             raise InvalidRequest(f"{where}: only an assistant message can call a tool.", where)
-        parts = [part.translate(f"{where}.content[{index}]", bounds) for index, part in enumerate(self.content or [])]
-        return Message(
-            role=_ROLES.get(self.role, cast(Role, self.role)),
-            parts=(*parts, self.refusal) if self.refusal else tuple(parts),
-            name=self.name,
-            reasoning=self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else None),
-            tool_calls=tuple(ToolCall(call.id, call.function.name, call.function.arguments) for call in calls),
-            tool_call_id=self.tool_call_id,
-        )
+        draft = history.add(_ROLES.get(self.role, cast(Role, self.role)), call_id=self.tool_call_id)
+        draft.name = self.name
+        thoughts = draft.thoughts if self.role == "assistant" else None
+        draft.pieces = translate_parts(self.content or [], f"{where}.content", bounds, thoughts)
+        if stated := self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else None):
+            draft.thoughts = [stated]  # a client that sends both sends the same thought twice
+        if self.audio and not any(draft.pieces):
+            transcript = self.audio.get("transcript") if isinstance(self.audio, dict) else None
+            draft.pieces = [transcript if isinstance(transcript, str) else Unseen("a spoken reply", f"{where}.audio")]
+        if self.refusal:
+            draft.pieces.append(self.refusal)
+        for index, call in enumerate(calls):
+            call.add_to(draft, f"{where}.tool_calls[{index}]")
 
 
 class ProcessorOptions(PixelBounds):
@@ -93,14 +115,31 @@ class ChatBody(GenerationBody, PixelBounds):
         logprobs = self.top_logprobs if self.logprobs else None
         options = self._choice_options(max_tokens=self.token_limit, logprobs=logprobs, reasoning_budget=budget)
         bounds = self.mm_processor_kwargs.over(self)
-        messages = tuple(message.translate(f"messages[{index}]", bounds) for index, message in enumerate(self.messages))
+        history = History()
+        for index, message in enumerate(self.messages):
+            message.add_to(history, f"messages[{index}]", bounds)
         fields = self.model_dump(include={"platform", "format"}, exclude_none=True)
-        param = "functions" if self.uses_functions else "tools"
-        tools = checked_tools([*self.tools, *({"type": "function", "function": f} for f in self.functions)], param)
-        choice = self._tool_choice(tools)
-        chat = Chat(messages, tools, self._ending(), variables, fields, param, choice, self.truncation == "auto")
-        check_media_count(chat)
+        chat = Chat(
+            history.messages(),
+            self.toolbox.functions,
+            self._ending(),
+            variables,
+            fields,
+            self._tools_param,
+            self._tool_choice(),
+            self.truncation == "auto",
+            (*history.notices, *self.toolbox.notices),
+        )
         return [Request(chat, options)]
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        legacy = ({"type": "function", "function": function} for function in self.functions)
+        return Toolbox([*self.tools, *legacy], self._tools_param)
+
+    @property
+    def _tools_param(self) -> str:
+        return "functions" if self.uses_functions else "tools"
 
     @property
     def uses_functions(self) -> bool:
@@ -115,7 +154,8 @@ class ChatBody(GenerationBody, PixelBounds):
             raise InvalidRequest("Only an assistant message without tool calls can be continued.", param)
         return "continue"
 
-    def _tool_choice(self, tools: tuple[dict[str, Any], ...]) -> ToolChoice:
+    def _tool_choice(self) -> ToolChoice:
         param = "tool_choice" if self.function_call == "auto" else "function_call"
         parallel = self.parallel_tool_calls and not self.uses_functions  # a legacy reply has room for one call
-        return openai_tool_choice(tools, getattr(self, param), parallel=parallel, param=param)
+        tools, shown_name = self.toolbox.functions, self.toolbox.shown_name
+        return openai_tool_choice(tools, getattr(self, param), shown_name, parallel=parallel, param=param)

@@ -1,13 +1,15 @@
 """A chat message's content parts, in the spellings of OpenAI's two APIs, vLLM and Qwen."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from manymodal.core import limits
-from manymodal.core.errors import InvalidRequest, Unsupported
-from manymodal.core.request import AudioPart, Chat, ImagePart, Part, Sizing, VideoPart
+from manymodal.core.errors import InvalidRequest
+from manymodal.core.request import AudioPart, DocumentPart, ImagePart, Sizing, VideoPart
 from manymodal.dialects.body import Fields
+from manymodal.dialects.history import Piece, Unseen, passage, uploaded
 
 MAX_FRAMES = 768
 
@@ -27,15 +29,18 @@ _CARRIERS = {
     "input_text": ("text",),
     "output_text": ("text",),
     "input_image": ("image_url",),
+    "computer_screenshot": ("image_url",),
     "refusal": ("refusal",),
     "image_url": ("image_url",),
     "image": ("image", "image_url"),
     "video_url": ("video_url",),
     "video": ("video", "video_url"),
-    "input_audio": ("input_audio",),
+    "input_audio": ("input_audio", "audio_url"),
     "audio_url": ("audio_url",),
     "audio": ("audio", "audio_url"),
 }
+_FILES = ("file", "input_file")
+_THOUGHTS = ("thinking", "reasoning", "reasoning_text", "summary_text", "redacted_thinking")
 
 
 class PixelBounds(Fields):
@@ -74,18 +79,58 @@ def _as_source(value: Any) -> Any:
     return {"url": value} if isinstance(value, str) else value
 
 
+def as_url(data: str, media_type: str = "") -> str:
+    """A field for base64 may hold it bare, or hold a URL."""
+    return data if data[:8].lower().startswith(("data:", "http://", "https://")) else f"data:{media_type};base64,{data}"
+
+
+def file_part(url: str, where: str, sizing: Sizing) -> Piece:
+    """Clients attach pictures and clips as files too."""
+    head = url[:16].lower()
+    if head.startswith("data:image/") and not head.startswith("data:image/svg"):
+        return ImagePart(url, where, sizing)
+    if head.startswith("data:audio/"):
+        return AudioPart(url, where)
+    return VideoPart(url, where, sizing) if head.startswith("data:video/") else DocumentPart(url, where, sizing)
+
+
 class _InputAudio(Fields):
     data: str  # its format is read from the bytes
 
     @property
     def url(self) -> str:
-        return self.data if self.data.startswith(("data:", "http://", "https://")) else f"data:;base64,{self.data}"
+        return as_url(self.data)
+
+
+class _File(Fields):
+    """Chat nests these fields, and Responses puts them beside the type."""
+
+    filename: str | None = None
+    file_data: str | None = None
+    file_url: str | None = None
+    file_id: str | None = None
+
+    def document(self, where: str, sizing: Sizing) -> list[Piece]:
+        is_pdf = (self.filename or "").lower().endswith(".pdf")
+        url = self.file_url if self.file_data is None else as_url(self.file_data, "application/pdf" * is_pdf)
+        if url is None and not self.file_id:
+            raise InvalidRequest(f"{where} is a file, and needs 'file_data' or 'file_url'.", where)
+        return passage(uploaded(where) if url is None else file_part(url, where, sizing), heading=self.filename)
+
+
+def _as_text(value: Any) -> Any:
+    """Mistral and OpenAI give a thought as a list of text parts."""
+    if not isinstance(value, list):
+        return value if isinstance(value, str) else None
+    texts = (part.get("text") if isinstance(part, dict) else part for part in value)
+    return "\n\n".join(text for text in texts if isinstance(text, str))
 
 
 Source = Annotated[_Source | None, BeforeValidator(_as_source)]
+Thought = Annotated[str | None, BeforeValidator(_as_text)]
 
 
-class ContentPart(_Options):
+class ContentPart(_Options, _File):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -96,30 +141,60 @@ class ContentPart(_Options):
     audio_url: Source = None
     audio: Source = None
     input_audio: _InputAudio | None = None
+    file: _File | None = None
+    thinking: Thought = None
+    reasoning: Thought = None
+    summary: Thought = None
 
-    def translate(self, where: str, request_bounds: PixelBounds) -> Part:
+    @property
+    def is_thought(self) -> bool:
+        return self.type in _THOUGHTS
+
+    def thought(self, where: str) -> str | Unseen:
+        text = self.thinking or self.reasoning or self.text or self.summary
+        return text or (Unseen("encrypted reasoning", where) if self.type == "redacted_thinking" else "")
+
+    def translate(self, where: str, request_bounds: PixelBounds) -> list[Piece]:
+        if self.type in _FILES:
+            return (self.file or self).document(where, self._sizing(self, request_bounds))
+        if self.is_thought:
+            return passage(self.thought(where))
         if self.type not in _CARRIERS:
-            raise Unsupported(f"{where} has type '{self.type[:40]}'. The types are {', '.join(_CARRIERS)}.", where)
+            refusal = f"{where} has type '{self.type[:40]}'. The types are {', '.join([*_CARRIERS, *_FILES])}."
+            return [Unseen(f"a part of type {self.type[:40]}", where, refusal)]
         value = next((x for name in _CARRIERS[self.type] if (x := getattr(self, name)) is not None), None)
+        if value is None and self.file_id:
+            return [uploaded(where)]
         if value is None:
             raise InvalidRequest(f"{where} has type '{self.type}' but no '{_CARRIERS[self.type][0]}' field.", where)
         if isinstance(value, str):
-            return value
+            return [value]
         is_video = self.type.startswith("video")
         if value.url is None and not (is_video and value.frames):
             raise InvalidRequest(f"{where} must give one URL, as a string or under 'url'.", where)
         if "audio" in self.type:
-            return AudioPart(value.url, where)
-        bounds = value.over(self).over(request_bounds)
-        sizing = Sizing((value.detail or self.detail) == "low", bounds.min_pixels, bounds.max_pixels)
+            return [AudioPart(value.url, where)]
+        sizing = self._sizing(value, request_bounds)
         if is_video:
-            return VideoPart(tuple(value.frames) if value.frames else value.url, where, sizing, value.fps or self.fps)
-        return ImagePart(value.url, where, sizing)
+            return [VideoPart(tuple(value.frames) if value.frames else value.url, where, sizing, value.fps or self.fps)]
+        return [ImagePart(value.url, where, sizing)]
+
+    def _sizing(self, inner: _Options, request_bounds: PixelBounds) -> Sizing:
+        bounds = inner.over(self).over(request_bounds)
+        return Sizing((inner.detail or self.detail) == "low", bounds.min_pixels, bounds.max_pixels)
 
 
-def check_media_count(chat: Chat) -> None:
-    if (count := len(chat.media)) > limits.MEDIA_PARTS:
-        raise InvalidRequest(f"The messages hold {count} media parts; the limit is {limits.MEDIA_PARTS}.", "messages")
+def translate_parts(
+    parts: Sequence[ContentPart], where: str, bounds: PixelBounds, thoughts: list[str | Unseen] | None = None
+) -> list[Piece]:
+    """An assistant's thoughts go to `thoughts`, if that is given."""
+    pieces: list[Piece] = []
+    for index, part in enumerate(parts):
+        if thoughts is not None and part.is_thought:
+            thoughts.append(part.thought(f"{where}[{index}]"))
+        else:
+            pieces += part.translate(f"{where}[{index}]", bounds)
+    return pieces
 
 
 def as_parts(content: Any) -> Any:

@@ -1,8 +1,8 @@
-"""Checks a request's tools, which every dialect first puts in the shape of OpenAI's chat API."""
+"""Checks a request's tools, once they have the shape of OpenAI's chat API, and its choice among them."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from manymodal.core import limits
@@ -10,21 +10,7 @@ from manymodal.core.errors import InvalidRequest
 from manymodal.core.request import ToolChoice, tool_name
 from manymodal.dialects.reply import Json
 
-IGNORED_TOOLS_HEADER = "x-manymodal-ignored-tools"
-
 _NAME = re.compile(r"[^\x00-\x20\x7f](?:[^\x00-\x1f\x7f]{0,254}[^\x00-\x20\x7f])?")
-
-
-def function_tool(fields: Mapping[str, Any]) -> Json:
-    """From a tool whose fields lie flat. Their order is kept, since a template prints it."""
-    kept = ("name", "description", "parameters", "strict")
-    return {"type": "function", "function": {k: v for k, v in fields.items() if k in kept and v not in (None, False)}}
-
-
-def ignored_tools_header(types: Sequence[str]) -> dict[str, str]:
-    """Tools that only a provider can run are left out, and this says so."""
-    listed = ", ".join(dict.fromkeys(re.sub(r"[^\w.-]", "?", kind[:64], flags=re.ASCII) for kind in types[:32]))
-    return {IGNORED_TOOLS_HEADER: listed} if types else {}
 
 
 def check_size(definition: Any, param: str) -> None:
@@ -37,20 +23,12 @@ def check_size(definition: Any, param: str) -> None:
 
 
 def checked_tools(tools: Sequence[Json], param: str) -> tuple[Json, ...]:
-    if len(tools) > limits.TOOLS:
-        raise InvalidRequest(f"The request has {len(tools)} tools; the limit is {limits.TOOLS}.", param)
     check_size(tools, param)
-    names = set()
     for index, tool in enumerate(tools):
-        function = tool.get("function")
-        name = (function.get("name_for_model") or function.get("name")) if isinstance(function, dict) else None
-        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        if not _NAME.fullmatch(name := tool_name(tool)):
             raise InvalidRequest(f"{param}[{index}] must be a function with a 'name' of one short line.", param)
         if not isinstance(tool["function"].get("parameters"), dict | list | None):
             raise InvalidRequest(f"The parameters of the tool '{name}' must be a JSON schema.", param)
-        if name in names:
-            raise InvalidRequest(f"Two tools are both named '{name}'.", param)
-        names.add(name)
     return tuple(tools)
 
 
@@ -71,20 +49,39 @@ def tool_choice(
     return ToolChoice(mode, tuple(only), parallel)
 
 
-def openai_tool_choice(tools: Sequence[Json], given: Any, *, parallel: bool, param: str = "tool_choice") -> ToolChoice:
+def openai_tool_choice(
+    tools: Sequence[Json],
+    given: Any,
+    shown_name: Callable[[str, Any], str],
+    *,
+    parallel: bool,
+    param: str = "tool_choice",
+) -> ToolChoice:
     """In the nested spelling of chat, or the flat one of Responses and `function_call`."""
-    if given in ("auto", "none", "required"):
-        return tool_choice(tools, given, parallel=parallel, param=param)
-    if isinstance(given, dict) and given.get("type") == "allowed_tools":
+
+    def name_in(choice: Any) -> str | None:
+        named = (choice.get("function") or choice.get("custom") or choice) if isinstance(choice, dict) else None
+        name = named.get("name") if isinstance(named, dict) else None
+        return shown_name(name, choice.get("namespace")) if isinstance(name, str) else None
+
+    kind = given.get("type") if isinstance(given, dict) else given
+    if kind in ("auto", "none", "required", "any"):  # clients that speak both APIs send Anthropic's form here too
+        return tool_choice(tools, "required" if kind == "any" else kind, parallel=parallel, param=param)
+    if isinstance(given, dict) and kind == "allowed_tools":
         allowed = given.get("allowed_tools") or given
         mode, listed = (allowed.get("mode"), allowed.get("tools")) if isinstance(allowed, dict) else (None, None)
         if mode in ("auto", "required") and listed and isinstance(listed, list):
-            return tool_choice(tools, mode, list(map(_name_in, listed)), parallel=parallel, param=param)
-    elif name := _name_in(given):
+            if names := [name_in(entry) for entry in listed if not _is_hosted(entry)]:
+                return tool_choice(tools, mode, names, parallel=parallel, param=param)
+            if mode == "auto":
+                return ToolChoice("none")
+            raise InvalidRequest(f"{param} requires a hosted tool, and this server runs none.", param)
+    elif _is_hosted(given):
+        raise InvalidRequest(f"{param} requires a hosted tool, and this server runs none.", param)
+    elif name := name_in(given):
         return tool_choice(tools, "required", [name], parallel=False, param=param)
     raise InvalidRequest(f"{param} must be 'auto', 'none', 'required', a named function or allowed_tools.", param)
 
 
-def _name_in(choice: Any) -> Any:
-    named = (choice.get("function") or choice) if isinstance(choice, dict) else None
-    return named.get("name") if isinstance(named, dict) else None
+def _is_hosted(choice: Any) -> bool:
+    return isinstance(choice, dict) and choice.get("type") not in (None, "function", "custom", "tool", "namespace")

@@ -1,47 +1,116 @@
-"""Anthropic's turns and content blocks, as messages."""
+"""Anthropic's content blocks, as text and media."""
 
-import json
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, ValidationError
 
-from manymodal.core.errors import InvalidRequest, Unsupported
-from manymodal.core.request import ImagePart, Message, Part, ToolCall
+from manymodal.core.errors import InvalidRequest
+from manymodal.core.request import DocumentPart, ImagePart, Sizing
 from manymodal.dialects.body import Fields
-from manymodal.dialects.content import as_parts
+from manymodal.dialects.built_in import Tagged, outline
+from manymodal.dialects.content import as_parts, file_part
+from manymodal.dialects.history import Piece, Unseen, passage, uploaded
+
+# Beside these, every type that ends in _tool_use or _tool_result is a hosted tool's.
+_SHOWN_AS_TEXT = ("search_result", "browser_state", "mcp_tool_listing")
 
 
-class Source(Fields):
+class _Picture(Fields):
     type: str
+    media_type: str = ""
     data: str = ""
     url: str = ""
 
 
-class _Leaf(Fields):
-    """A block that may also stand inside a tool result."""
+class _Transformations(Fields):
+    oversized_image: str = "downsize"
+
+
+class _Plain(Tagged):
+    """A block that may stand anywhere, even inside a document."""
+
+    modelled = frozenset({"text", "image"})
 
     type: str
     text: str | None = None
-    source: Source | None = None
+    source: _Picture | None = None
+    transformations: _Transformations = _Transformations()
+
+    def pieces(self, where: str) -> list[Piece]:
+        if self.type == "text":
+            if self.text is None:
+                raise InvalidRequest(f"{where} has type 'text' but no 'text' field.", where)
+            return [self.text]
+        if self.type == "image":
+            return [self._image(where)]
+        if self.type == "container_upload":
+            return [uploaded(where)]
+        if self.type == "fallback":  # it marks a change of model, and Anthropic's do not read it either
+            return []
+        if self.type in _SHOWN_AS_TEXT or self.type.endswith(("_tool_use", "_tool_result")):
+            return passage(*outline(self.as_sent, where, shows_media=False), heading=f"[{self.type[:64]}]")
+        reason = f"{where} has type '{self.type[:40]}', which cannot be shown to the model in this place."
+        return [Unseen(f"a block of type {self.type[:40]}", where, reason)]
+
+    def _image(self, where: str) -> Piece:
+        source = self.source
+        if source and source.type == "file":
+            return uploaded(where)
+        if not source or source.type not in ("base64", "url"):
+            raise InvalidRequest(f"{where} is an image, and needs a 'source' of type base64 or url.", where)
+        if self.transformations.oversized_image == "error":
+            return Unseen(
+                "an image", where, f"{where}: images are scaled to fit, so oversized_image cannot be 'error'."
+            )
+        return ImagePart(source.url if source.type == "url" else f"data:;base64,{source.data}", where)
+
+
+class _Source(_Picture):
+    content: Any = None  # read a block at a time, since the limit on parts does not count this deep
+
+
+def _lines(blocks: Any, where: str) -> Iterator[Piece]:
+    for index, block in enumerate(blocks if isinstance(blocks, list) else [blocks]):
+        if index:
+            yield "\n"
+        try:
+            yield from [block] if isinstance(block, str) else _Plain.model_validate(block).pieces(f"{where}[{index}]")
+        except ValidationError:
+            raise InvalidRequest(f"{where}[{index}] must be a text or image block.", where) from None
+
+
+class _Leaf(_Plain):
+    """A block that may also stand inside a tool result."""
+
+    modelled = _Plain.modelled | {"document", "tool_reference"}
+
+    source: _Source | None = None
     title: str | None = None
     context: str | None = None
-    tool_name: str | None = None
+    tool_name: str = ""
 
-    def part(self, where: str) -> Part:
-        source = self.source.type if self.source else None
-        if self.type == "text" and self.text is not None:
-            return self.text
-        if self.type == "tool_reference" and self.tool_name:
-            return f"{self.tool_name}\n"
-        if self.source and self.type == "image" and source in ("base64", "url"):
-            return ImagePart(self.source.url if source == "url" else f"data:;base64,{self.source.data}", where)
-        if self.source and self.type == "document" and source == "text":
-            return "\n".join(filter(None, (self.title, self.context, self.source.data))) + "\n\n"
-        raise Unsupported(
-            f"{where} has type '{self.type[:40]}', and cannot be shown to the model. The blocks that can are text, "
-            "an image from base64 or a URL, a plain-text document, and in their own turns tool_use, tool_result and "
-            "thinking.",
-            where,
+    def pieces(self, where: str) -> list[Piece]:
+        if self.type == "tool_reference":
+            return [f"{self.tool_name}\n"]
+        if self.type == "document":
+            return passage(*self._document(where), heading="\n".join(filter(None, (self.title, self.context))))
+        return super().pieces(where)
+
+    def _document(self, where: str) -> list[Piece]:
+        match self.source:
+            case _Source(type="text", data=text):
+                return [text]
+            case _Source(type="content", content=blocks):
+                return list(_lines(blocks, f"{where}.source.content"))
+            case _Source(type="base64", media_type=media_type, data=data):
+                return [file_part(f"data:{media_type.replace(',', '')};base64,{data}", where, Sizing())]
+            case _Source(type="url", url=url):
+                return [DocumentPart(url, where)]
+            case _Source(type="file"):
+                return [uploaded(where)]
+        raise InvalidRequest(
+            f"{where} is a document, and needs a 'source' of type base64, url, text or content.", where
         )
 
 
@@ -49,43 +118,18 @@ Leaves = Annotated[list[_Leaf], BeforeValidator(as_parts)]
 
 
 class Block(_Leaf):
+    modelled = _Leaf.modelled | {"tool_use", "tool_result", "thinking"}
+
     id: str = ""
     name: str = ""
     input: dict[str, Any] = {}
     tool_use_id: str = ""
     content: Leaves = []
     is_error: bool = False
+    status: str = "completed"
     thinking: str = ""
+    signature: str = ""
 
 
-class Turn(Fields):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Block], BeforeValidator(as_parts)]
-
-    def translate(self, where: str) -> list[Message]:
-        blocks = [(f"{where}.content[{index}]", block) for index, block in enumerate(self.content)]
-        if self.role == "assistant":
-            return [_reply(blocks)]
-        # Templates expect results straight after their calls.
-        results = [_result(place, block) for place, block in blocks if block.type == "tool_result"]
-        parts = tuple(block.part(place) for place, block in blocks if block.type != "tool_result")
-        return [*results, Message(self.role, parts)] if parts or not results else results
-
-
-def _result(where: str, block: Block) -> Message:
-    parts = [leaf.part(f"{where}.content[{index}]") for index, leaf in enumerate(block.content)]
-    return Message("tool", ("Error: ", *parts) if block.is_error else tuple(parts), tool_call_id=block.tool_use_id)
-
-
-def _reply(blocks: list[tuple[str, Block]]) -> Message:
-    parts, calls, thoughts = [], [], []
-    for where, block in blocks:
-        if block.type == "tool_use":
-            if not block.name:
-                raise InvalidRequest(f"{where} is a tool_use, and needs a 'name'.", where)
-            calls.append(ToolCall(block.id, block.name, json.dumps(block.input, ensure_ascii=False)))
-        elif block.type in ("thinking", "redacted_thinking"):  # only its maker can read a redacted one
-            thoughts.append(block.thinking)
-        else:
-            parts.append(block.part(where))
-    return Message("assistant", tuple(parts), reasoning="".join(thoughts) or None, tool_calls=tuple(calls))
+def pieces_of(blocks: Sequence[_Leaf], where: str) -> list[Piece]:
+    return [piece for index, block in enumerate(blocks) for piece in block.pieces(f"{where}[{index}]")]

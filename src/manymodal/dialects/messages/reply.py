@@ -7,9 +7,8 @@ from pydantic_core import from_json
 
 from manymodal.core.errors import ApiError, ContextLengthExceeded
 from manymodal.core.events import CallArguments, CallStart, Event, Finish, Reasoning, Usage
-from manymodal.dialects.messages.request import MessagesBody
+from manymodal.dialects.messages.request import MessagesBody, ThreadNotFound
 from manymodal.dialects.reply import Frame, Json, Reply
-from manymodal.dialects.tools import ignored_tools_header
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -32,7 +31,8 @@ def anthropic_error_body(error: ApiError) -> Json:
     if isinstance(error, ContextLengthExceeded):  # Claude Code reads the two numbers
         message = f"prompt is too long: {error.tokens} tokens > {min(error.limit, error.tokens - 1)} maximum"
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    details = {"details": {"error_code": error.code}} if isinstance(error, ThreadNotFound) else {}
+    return {"type": "error", "error": {"type": kind, "message": message, **details}}
 
 
 def _usage(usage: Usage) -> Json:
@@ -60,7 +60,7 @@ def _frame(kind: str, **fields: object) -> Frame:
 
 class MessagesReply(Reply):
     def __init__(self, body: MessagesBody, model: str) -> None:
-        self.headers = ignored_tools_header(body.ignored_tools)
+        self._only_warms = body.max_tokens == 0
         self._message: Json = {
             "id": f"msg_{secrets.token_hex(16)}",
             "type": "message",
@@ -120,7 +120,7 @@ class MessagesReply(Reply):
         return [_frame("content_block_stop", index=len(self._blocks) - 1)]
 
     def _finish(self, finish: Finish) -> list[Frame]:
-        frames = [] if self._blocks else self._open({"type": "text", "text": ""})
+        frames = [] if self._blocks or self._only_warms else self._open({"type": "text", "text": ""})
         frames += self._close(whole=finish.reason == "stop")
         if finish.reason == "stop" and any(block["type"] == "tool_use" for block in self._blocks):
             reason = "tool_use"

@@ -4,19 +4,27 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from manymodal.core.errors import InvalidRequest, Unsupported
 from manymodal.core.options import OutputFormat
-from manymodal.core.request import Chat, Message, Request, ToolChoice
+from manymodal.core.request import Chat, Request, ToolChoice
 from manymodal.dialects.body import Fields, Items
-from manymodal.dialects.content import check_media_count
 from manymodal.dialects.formats import ResponseFormat
 from manymodal.dialects.generation import SamplingBody, StopStrings
-from manymodal.dialects.messages.blocks import Leaves, Turn
+from manymodal.dialects.history import Piece
+from manymodal.dialects.messages.blocks import Leaves, pieces_of
+from manymodal.dialects.messages.turns import Turn, replay
 from manymodal.dialects.reasoning import Effort, reasoning_controls
 from manymodal.dialects.reply import Json
-from manymodal.dialects.tools import checked_tools, function_tool, tool_choice
+from manymodal.dialects.token_limit import TokenLimit
+from manymodal.dialects.toolbox import Toolbox
+from manymodal.dialects.tools import tool_choice
 
 # Claude Code starts its system text with this. It changes with every request, and would defeat the prefix cache.
 _BILLING = "x-anthropic-billing-header:"
+
+
+class ThreadNotFound(InvalidRequest):
+    code = "thread_not_found"  # on which Anthropic's clients send the whole conversation again
 
 
 class Choice(Fields):
@@ -32,7 +40,7 @@ class Choice(Fields):
 
 
 class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"] = "adaptive"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "adaptive"
     budget_tokens: int | None = Field(None, ge=0)
 
 
@@ -41,59 +49,75 @@ class OutputConfig(Fields):
     effort: Effort | None = None
 
 
-def _is_the_clients(tool: Json) -> bool:
-    """Anthropic's own tools have a dated type, and no schema that a model could be shown."""
-    return tool.get("type") in (None, "custom")
+class Thread(Fields):
+    type: str = "create"  # which comes with the whole conversation
+    previous_message_id: str | None = None
+
+
+class Resumption(Fields):
+    token: str | None = None
+
+
+def _own_tool(tool: Json) -> Json:
+    """Here 'custom' is the type of an ordinary function, even one with no schema."""
+    return tool | {"type": "function"} if tool.get("type") == "custom" and "custom" not in tool else tool
 
 
 class CountTokensBody(SamplingBody):
     messages: Items[Turn] = Field(min_length=1)
     system: Leaves = []
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: TokenLimit = Field(None, ge=0)
     stop_sequences: StopStrings = []
     tools: Items[dict[str, Any]] = []
     tool_choice: Choice = Choice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat | None = None
+    thread: Thread = Thread()
+    resumption: Resumption = Resumption()
     chat_template_kwargs: dict[str, Any] = {}
     truncation: Literal["auto", "disabled"] = "disabled"
 
-    @property
-    def ignored_tools(self) -> list[str]:
-        return [str(tool["type"]) for tool in self.tools if not _is_the_clients(tool)]
-
     def translate(self) -> Request:
-        messages = self._system()
-        for index, turn in enumerate(self.messages):
-            messages += turn.translate(f"messages[{index}]")
-        renamed = ({k.replace("input_schema", "parameters"): v for k, v in tool.items()} for tool in self.tools)
-        tools = checked_tools([function_tool(tool) for tool in renamed if _is_the_clients(tool)], "tools")
+        self._refuse_state()
+        toolbox = Toolbox(list(map(_own_tool, self.tools)))
+        history = replay(self._system(), self.messages, toolbox)
+        efforts = [self.output_config.effort, *(turn.output_config.effort for turn in self.messages)]
         wanted = 0 if self.thinking.type == "disabled" else self.thinking.budget_tokens
-        budget, variables = reasoning_controls(self.output_config.effort, wanted, self.chat_template_kwargs)
+        effort = next(filter(None, reversed(efforts)), None)
+        budget, variables = reasoning_controls(effort, wanted, self.chat_template_kwargs)
+        messages = history.messages()
         last = messages[-1]
-        if last.role == "assistant" and len(messages) > 1 and not (last.text or last.media or last.tool_calls):
-            messages.pop()
+        if last.role == "assistant" and len(messages) > 1 and not (any(last.parts) or last.tool_calls):
+            messages = messages[:-1]
         is_prefill = last.role == "assistant" and last.text and not last.tool_calls
         chat = Chat(
-            tuple(messages),
-            tools,
+            messages,
+            toolbox.functions,
             "continue" if is_prefill else "reply",
             variables,
-            tool_choice=self.tool_choice.translate(tools),
+            tool_choice=self.tool_choice.translate(toolbox.functions),
             truncate=self.truncation == "auto",
+            notices=(*history.notices, *toolbox.notices),
         )
-        check_media_count(chat)
         options = self._options(
             max_tokens=self.max_tokens, stop=self.stop_sequences, output_format=self._format(), reasoning_budget=budget
         )
         return Request(chat, options)
 
-    def _system(self) -> list[Message]:
-        parts = [block.part(f"system[{index}]") for index, block in enumerate(self.system)]
-        if parts and isinstance(parts[0], str) and parts[0].startswith(_BILLING):
-            parts[0] = parts[0].partition("\n")[2].lstrip()
-        return [Message("system", tuple(parts))] if any(parts) else []
+    def _refuse_state(self) -> None:
+        if self.thread.type != "create" or self.thread.previous_message_id:
+            reason = "This server keeps no threads. Leave 'thread' out, and send the whole conversation in 'messages'."
+            raise ThreadNotFound(reason, "thread")
+        if self.resumption.token:
+            reason = "This server keeps no paused turns. Leave resumption.token out, and send the reply so far."
+            raise Unsupported(reason, "resumption")
+
+    def _system(self) -> list[Piece]:
+        pieces = pieces_of(self.system, "system")
+        if pieces and isinstance(pieces[0], str) and pieces[0].startswith(_BILLING):
+            pieces[0] = pieces[0].partition("\n")[2].lstrip()
+        return pieces
 
     def _format(self) -> OutputFormat | None:
         if self.output_config.format:
@@ -102,4 +126,10 @@ class CountTokensBody(SamplingBody):
 
 
 class MessagesBody(CountTokensBody):
-    max_tokens: int = Field(ge=1)
+    max_tokens: TokenLimit = Field(ge=0)  # 0 only fills the cache
+    compaction: Any = None
+
+    def translate(self) -> Request:
+        if self.compaction:
+            raise Unsupported("This server does not compact. Ask for a summary in a message instead.", "compaction")
+        return super().translate()

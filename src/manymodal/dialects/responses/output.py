@@ -1,11 +1,11 @@
 """One output item of each kind: its JSON so far, and the events that open, extend and close it."""
 
-import json
 import secrets
 from abc import ABC, abstractmethod
 
+from manymodal.dialects.custom_tools import as_input
 from manymodal.dialects.reply import Json
-from manymodal.dialects.responses.tools import Origin
+from manymodal.dialects.toolbox import Origin
 
 Update = tuple[str, Json]  # an event's type, less "response.", and its own fields
 
@@ -134,11 +134,7 @@ class CustomCallItem(FunctionCallItem):
         return OutputItem.extended(self, text)
 
     def closed(self) -> list[Update]:
-        try:
-            unwrapped = json.loads(self.text)["input"]
-        except (ValueError, TypeError, KeyError, RecursionError):
-            unwrapped = None
-        self._input = unwrapped if isinstance(unwrapped, str) else self.text
+        self._input = as_input(self.text)
         return [
             ("custom_tool_call_input.delta", {"delta": self._input}),
             ("custom_tool_call_input.done", {"input": self._input}),

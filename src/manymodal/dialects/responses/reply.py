@@ -18,7 +18,7 @@ from manymodal.dialects.responses.output import (
 )
 from manymodal.dialects.responses.request import Exchange, ResponsesBody
 from manymodal.dialects.responses.store import ResponseStore, weight
-from manymodal.dialects.tools import ignored_tools_header
+from manymodal.dialects.toolbox import flat_tool
 
 
 def responses_error_body(error: ApiError) -> Json:
@@ -43,20 +43,20 @@ def _echoed_tool(tool: Json) -> Json:
 
 def _echoed_settings(body: ResponsesBody) -> Json:
     names = "instructions previous_response_id store max_output_tokens tool_choice parallel_tool_calls truncation"
+    tools = map(flat_tool, body.tools)
     layout: Json = {"type": body.text.format.type}
     if layout["type"] == "json_schema":
         layout |= {"name": body.text.format.name, "schema": body.text.format.schema_ or {}}
     return {
         **{name: getattr(body, name) for name in (*names.split(), "temperature", "top_p", "metadata")},
-        "tools": [_echoed_tool(tool) for tool in body.tools if tool["type"] in ("function", "custom", "namespace")],
-        "text": {"format": layout},
+        "tools": [_echoed_tool(tool) for tool in tools if tool["type"] in ("function", "custom", "namespace")],
+        "text": {"format": layout} | ({"verbosity": body.text.verbosity} if body.text.verbosity else {}),
         "reasoning": {"effort": body.reasoning.effort},
     }
 
 
 class ResponsesReply(Reply):
     def __init__(self, body: ResponsesBody, exchange: Exchange, model: str, store: ResponseStore) -> None:
-        self.headers = ignored_tools_header(exchange.toolbox.ignored)
         self._exchange = exchange
         self._store = store
         self._key = secrets.token_hex(20)
@@ -110,8 +110,9 @@ class ResponsesReply(Reply):
         return frames + self._about_last_item(item.extended(event.text))
 
     def _finish(self, finish: Finish) -> list[Frame]:
-        status = "completed" if finish.reason == "stop" else "incomplete"
-        answered = any(not isinstance(item, ReasoningItem) for item in self._items)
+        only_warms = self._exchange.request.options.max_tokens == 0
+        status = "completed" if finish.reason == "stop" or only_warms else "incomplete"
+        answered = only_warms or any(not isinstance(item, ReasoningItem) for item in self._items)
         frames = self._open(MessageItem()) if status == "completed" and not answered else []
         if finish.grounding and self._items and isinstance(last := self._items[-1], MessageItem):
             last.extra["grounding"] = finish.grounding

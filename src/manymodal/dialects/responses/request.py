@@ -8,19 +8,29 @@ from pydantic import BeforeValidator, Field
 from manymodal.core.errors import InvalidRequest, NotFound, PreviousResponseNotFound
 from manymodal.core.request import Chat, Request
 from manymodal.dialects.body import Fields, Items
-from manymodal.dialects.content import check_media_count
 from manymodal.dialects.formats import ResponseFormat
 from manymodal.dialects.generation import MAX_ALTERNATIVES, SamplingBody
 from manymodal.dialects.reasoning import ReasoningOptions, reasoning_controls
-from manymodal.dialects.responses.items import Item, as_items, to_messages
+from manymodal.dialects.responses.items import Item, as_items
+from manymodal.dialects.responses.replay import replay
+from manymodal.dialects.responses.settings import Settings
 from manymodal.dialects.responses.store import ResponseStore, weight
-from manymodal.dialects.responses.tools import Toolbox
+from manymodal.dialects.token_limit import TokenLimit
+from manymodal.dialects.toolbox import Toolbox
 from manymodal.dialects.tools import check_size, openai_tool_choice
 
 
 class TextOptions(Fields):
     format: ResponseFormat = ResponseFormat(type="text")
-    verbosity: Literal["medium"] = "medium"
+    verbosity: Literal["low", "medium", "high"] | None = None  # a hint
+
+
+class Reasoning(ReasoningOptions):
+    context: str = "auto"
+
+
+class CacheOptions(Fields):
+    prewarm: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,15 +48,16 @@ class ResponsesBody(SamplingBody):
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
-    max_output_tokens: int | None = Field(None, ge=1)
+    max_output_tokens: TokenLimit = Field(None, ge=1)
     tools: Items[dict[str, Any]] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions = ReasoningOptions()
+    reasoning: Reasoning = Reasoning()
     thinking_token_budget: int | None = Field(None, ge=0)
     chat_template_kwargs: dict[str, Any] = {}
     truncation: Literal["auto", "disabled"] = "disabled"
+    prompt_cache_options: CacheOptions = CacheOptions()
     include: Items[str] = []
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
     metadata: dict[str, str] = Field({}, max_length=64)
@@ -69,30 +80,33 @@ class ResponsesBody(SamplingBody):
     def translate(self, earlier: list[Item], earlier_size: int) -> Exchange:
         check_size(self.tools, "tools")  # as they were sent, since the reply repeats them
         check_size(self.tool_choice, "tool_choice")
-        toolbox = Toolbox(self.tools)
         placed = [("previous_response_id", item) for item in earlier]
         placed += [(f"input[{index}]", item) for index, item in enumerate(self.input)]
         if not placed:
             raise InvalidRequest("input must be a string, or a list of at least one item.", "input")
-        choice = self.tool_choice
-        if isinstance(choice, dict) and isinstance(choice.get("name"), str):
-            choice = choice | {"name": toolbox.shown_name(choice["name"], choice.get("namespace"))}
-        budget, variables = reasoning_controls(
-            self.reasoning.effort, self.thinking_token_budget, self.chat_template_kwargs
+        settings = Settings(toolbox := Toolbox(self.tools), self.reasoning.effort, self.text.format)
+        for where, item in placed:
+            settings.update(item, where)
+        budget, variables = reasoning_controls(settings.effort, self.thinking_token_budget, self.chat_template_kwargs)
+        history = replay(self.instructions, placed, toolbox)
+        if self.reasoning.context == "current_turn":
+            history.forget_earlier_thoughts()
+        choice = openai_tool_choice(
+            toolbox.functions, self.tool_choice, toolbox.shown_name, parallel=self.parallel_tool_calls
         )
         chat = Chat(
-            to_messages(self.instructions, placed, toolbox),
+            history.messages(),
             toolbox.functions,
             template_variables=variables,
-            tool_choice=openai_tool_choice(toolbox.functions, choice, parallel=self.parallel_tool_calls),
+            tool_choice=choice,
             truncate=self.truncation == "auto",
+            notices=(*history.notices, *toolbox.notices),
         )
-        check_media_count(chat)
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         options = self._options(
-            max_tokens=self.max_output_tokens,
+            max_tokens=0 if self.prompt_cache_options.prewarm else self.max_output_tokens,
             logprobs=self.top_logprobs if scored else None,
-            output_format=self.text.format.translate("text.format"),
+            output_format=settings.format.translate("text.format"),
             reasoning_budget=budget,
         )
         return Exchange(Request(chat, options), toolbox, earlier + self.input, earlier_size + weight(self.input))
