@@ -1,9 +1,24 @@
 """One way to send a conversation to chat, Responses and Messages."""
 
-from tests.support.scripting import last_prompt
+from manymodal.core.checkpoint import Checkpoint
+from manymodal.families.base import FamilyOptions
+from manymodal.families.registry import family_for
+from manymodal.loading.source import LoadedModel
+from tests.support.http import serving
+from tests.support.scripted import ScriptedEngine
+from tests.support.scripting import last_prompt, say
 
 CHAT, RESPONSES, MESSAGES = ROUTES = ("chat/completions", "responses", "messages")
 UNSEEN = "x-manymodal-unseen"
+
+
+def scripted_server(folder):
+    """For a module's fixture, since starting and stopping a server takes longer than these tests do."""
+    checkpoint = Checkpoint(folder)
+    family = family_for(checkpoint)(checkpoint, FamilyOptions())
+    with serving(LoadedModel("scripted", family, ScriptedEngine(family.context_length))) as api:
+        say(api, "Hello there")
+        yield api
 
 
 def send(api, route, turns, **fields):

@@ -15,7 +15,18 @@ from manymodal.families.registry import family_for
 from manymodal.media import documents_pdf
 from manymodal.media.documents import read_document
 from manymodal.media.fetch import FetchPolicy
-from tests.agents.routes import CHAT, MESSAGES, RESPONSES, ROUTES, UNSEEN, place, refusal, shown, tool_loop
+from tests.agents.routes import (
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    ROUTES,
+    UNSEEN,
+    place,
+    refusal,
+    scripted_server,
+    shown,
+    tool_loop,
+)
 from tests.support.http import serving, user
 from tests.support.pdfs import OUTLINES, SCAN, WHITE, b64, pdf, words
 from tests.support.pictures import drawing, encoded
@@ -23,6 +34,11 @@ from tests.support.scripting import last_job, turn
 
 REPORT = pdf(words("Café opens", "at nine"), WHITE, words("Shut on Sunday"))
 LOCKED = b"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O <%s> /U <%s> >> /ID [<00> <00>]" % (b"ab" * 32, b"cd" * 32)
+
+
+@pytest.fixture(scope="module")
+def scripted(tiny_text):
+    yield from scripted_server(tiny_text)
 
 
 def attached(route, data, media_type="application/pdf"):

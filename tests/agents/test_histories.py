@@ -7,7 +7,19 @@ import pytest
 
 from manymodal.dialects.history import whole_characters
 from manymodal.dialects.responses.items import Item
-from tests.agents.routes import CHAT, MESSAGES, RESPONSES, ROUTES, UNSEEN, place, refusal, send, shown, tool_loop
+from tests.agents.routes import (
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    ROUTES,
+    UNSEEN,
+    place,
+    refusal,
+    scripted_server,
+    send,
+    shown,
+    tool_loop,
+)
 from tests.support.http import serving, user
 from tests.support.pdfs import b64, pdf, words
 from tests.support.pictures import data_url, drawing
@@ -25,6 +37,16 @@ SCREENSHOT = [
     {"type": "computer_call", "call_id": "1", "action": {"type": "click", "x": 7}, "pending_safety_checks": []},
     {"type": "computer_call_output", "call_id": "1", "output": {"type": "computer_screenshot", "image_url": PICTURE}},
 ]
+
+
+@pytest.fixture(scope="module")
+def scripted(tiny_text):
+    yield from scripted_server(tiny_text)
+
+
+@pytest.fixture(scope="module")
+def thinking(tiny_thinker):
+    yield from scripted_server(tiny_thinker)
 
 
 def text(words):
@@ -240,7 +262,7 @@ def test_what_would_change_the_answer_is_refused(scripted, route, last, fields, 
 def test_a_hint_is_accepted_and_changes_nothing(scripted, route, fields):
     assert shown(scripted, route, [user("Go")], **fields)[0] == shown(scripted, route, [user("Go")])[0]
     if -1 in fields.values():
-        assert scripted.model.engine.jobs[0].sampling.max_tokens > 400
+        assert scripted.model.engine.jobs[-2].sampling.max_tokens > 400
 
 
 def test_warming_the_cache_gives_no_output(api):

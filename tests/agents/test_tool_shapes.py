@@ -5,13 +5,18 @@ import re
 
 import pytest
 
-from tests.agents.routes import CHAT, MESSAGES, RESPONSES, ROUTES, refusal, send, shown
+from tests.agents.routes import CHAT, MESSAGES, RESPONSES, ROUTES, refusal, scripted_server, send, shown
 from tests.support.http import data_events, user
 from tests.support.scripting import last_prompt, say, turn
 from tests.support.tools import CITY, CLOCK, WEATHER, tagged
 
 IGNORED = "x-manymodal-ignored-tools"
 PATCH = {"type": "custom", "custom": {"name": "patch"}}
+
+
+@pytest.fixture(scope="module")
+def scripted(tiny_text):
+    yield from scripted_server(tiny_text)
 
 
 def flat(name, **fields):
