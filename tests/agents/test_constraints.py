@@ -13,7 +13,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from manymodal.constraints import compiler
+from manymodal.constraints import cache
 from manymodal.core.prompt import Prompt
 from manymodal.dialects.chat_request import ChatBody
 from tests.models.test_conformance import PARTS
@@ -246,7 +246,7 @@ def test_with_tools_and_a_schema_the_model_may_call_or_answer(api):
 
 
 def test_a_grammar_is_compiled_once_and_holds_up_no_other_stream(tiny_text, monkeypatch):
-    compiling, may_finish, compiled, real = threading.Event(), threading.Event(), [], compiler.LLMatcher
+    compiling, may_finish, compiled, real = threading.Event(), threading.Event(), [], cache.LLMatcher
 
     def slow(*arguments, **options):
         compiled.append(arguments)
@@ -254,7 +254,7 @@ def test_a_grammar_is_compiled_once_and_holds_up_no_other_stream(tiny_text, monk
         assert may_finish.wait(20)
         return real(*arguments, **options)
 
-    monkeypatch.setattr(compiler, "LLMatcher", slow)
+    monkeypatch.setattr(cache, "LLMatcher", slow)
     with serving(load(tiny_text)) as api, ThreadPoolExecutor() as pool:
         waiting = pool.submit(api.chat, guided_regex="ab")
         assert compiling.wait(20)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from cachetools import LRUCache
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from manymodal.constraints import trial
 from manymodal.constraints.vocabulary import Vocabulary
@@ -16,6 +16,7 @@ from manymodal.tokenizing.tokenizer import Tokenizer
 
 _GRAMMARS_KEPT = 64
 _LIMITS = LLParserLimits(verbose_errors=False)
+_BYTES = LLTokenizer("byte")
 _QUOTED_SOURCE = re.compile(r"\n\s*\d+ \|.*|\n<non-verbose/>| Enable 'coerce_one_of'.*", re.DOTALL)
 
 
@@ -65,6 +66,14 @@ class GrammarCache:
             reason = reason.replace("NoExtensionBias", "no text satisfies it")
             raise InvalidRequest(f"{subject} cannot be enforced: {reason[:400]}", param)
         return compiled
+
+    def compiles(self, source: str) -> bool:
+        """Whether `checked` would take this grammar. Nothing is kept."""
+        if not trial.survives(source):
+            return False
+        matcher = LLMatcher(_BYTES, source, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()
+        return not matcher.is_error()
 
     def _compiled(self, source: str) -> Grammar:
         matcher = LLMatcher(self.vocabulary().compiled, source, log_level=0, limits=_LIMITS)  # releases the GIL

@@ -26,6 +26,7 @@ Choices = Annotated[list[str] | None, Field(min_length=1, fail_fast=True)]
 
 class _NamedSchema(Fields):
     schema_: Schema = Field(None, alias="schema")
+    strict: bool = True
 
 
 class ResponseFormat(_NamedSchema):
@@ -42,7 +43,8 @@ class ResponseFormat(_NamedSchema):
         if schema is None and self.type == "json_schema":
             raise InvalidRequest(f"{param} has type 'json_schema' but no 'schema'.", param)
         check_size(schema, param)
-        return OutputFormat("json", _ANY_OBJECT if schema is None else schema, param)
+        strict = self.strict and self.json_schema.strict
+        return OutputFormat("json", _ANY_OBJECT if schema is None else schema, param, strict)
 
 
 class StructuredOutputs(Fields):

@@ -1,0 +1,1 @@
+"""A JSON schema's patterns are JavaScript's. llguidance reads Rust's, which differ and have no lookaround."""
