@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from manymodal.parsing.calls.deepseek import marker
+from manymodal.families.deepseek_v2.tool_template import marker
 from tests.support import miniatures, tokenizers
 from tests.support.http import content, error_of, serving, user
 from tests.support.outside import shared
@@ -112,13 +112,6 @@ def test_a_template_without_tools_gets_a_prompt_that_shows_them(scripted_model, 
         shown = ["Be kind", json.dumps(CITY, ensure_ascii=False), tagged("weather", {"city": "北京"}), "sunny", "noon"]
         places = [last_prompt(api).index(text) for text in (*shown, '{"path": "a', "bad JSON")]
         assert places == sorted(places)
-
-
-def test_a_template_whose_calls_we_cannot_read_gets_the_fallback_too(scripted_model, tmp_path):
-    template = tokenizers.CHATML.replace("<tool_call>", "[CALL]").replace("</tool_call>", "")
-    with serving(scripted_model(miniatures.text_model(tmp_path, tokenizer=tokenizers.byte_level(template)))) as api:
-        api.chat(tools=[CLOCK])
-        assert "<tool_call>" in last_prompt(api)
 
 
 @pytest.fixture

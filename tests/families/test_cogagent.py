@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from manymodal.core.request import RawPrompt
 from manymodal.families.cogagent.actions import read_gui_reply
 from tests.support.http import error_of, user
+from tests.support.pdfs import SCAN, b64, pdf, words
 from tests.support.pictures import drawing, image_part
 from tests.support.running import alone, greedy, load, tokens_and_scores
 from tests.support.scripting import grounded, last_prompt, turn
@@ -41,6 +42,13 @@ def test_earlier_replies_become_history_and_unused_turns_are_reported(api):
     assert "History steps: \n0. LAUNCH(app='Mail', url='None')\tOpen it.\n(Platform" in query(api)
     assert "x-manymodal-dropped-turns" not in response.headers
     assert api.post(messages=[turn("system", "Be brief"), asked]).headers["x-manymodal-dropped-turns"] == "1"
+
+
+def test_a_pdf_gives_only_its_text(api):
+    text, scan = ({"type": "file", "file": {"file_data": b64(pdf(page))}} for page in (words("Buy tea"), SCAN))
+    api.chat(messages=[user([SCREEN, text])])
+    assert "Buy tea" in query(api)
+    assert "is a scan" in error_of(api.post(messages=[user([SCREEN, scan])]))["message"]
 
 
 def test_a_ready_made_query_is_passed_through(api):

@@ -11,6 +11,7 @@ from transformers import ByT5Tokenizer
 from manymodal.core.request import Chat, Message, ToolCall
 from manymodal.prompting.chat_template import ChatTemplate
 from manymodal.prompting.control_tokens import ControlTokens
+from manymodal.prompting.discovery.markers import Markers
 from manymodal.tokenizing.tokenizer import Tokenizer
 from tests.support import tokenizers
 
@@ -21,7 +22,7 @@ class Encoder:
     def __init__(self, pretrained, typable=()):
         self.pretrained, self.tokenizer = pretrained, Tokenizer(pretrained)
         self.guard = ControlTokens(self.tokenizer, tokenizers.CHATML, typable)
-        self.template = ChatTemplate({"default": tokenizers.CHATML}, self.tokenizer, self.guard, takes_media=False)
+        self.template = ChatTemplate({"default": tokenizers.CHATML}, {}, self.guard, Markers((), ()), takes_media=False)
 
     def ids(self, *messages, **options):
         return self.guard.encode(self.template.render(Chat(messages, **options)))

@@ -6,20 +6,33 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from manymodal.core.call_syntax import NAME, CallSyntax
 from manymodal.core.events import CallArguments, CallStart, Reasoning, Text, Usage
 from manymodal.core.reply_structure import ReplyStructure
 from manymodal.core.request import ToolCall
-from manymodal.parsing.calls.deepseek import marker
-from manymodal.parsing.calls.reader import DEEPSEEK, SYNTAXES, TAGGED, ReplyReader
+from manymodal.families.deepseek_v2.tool_template import marker
+from manymodal.parsing.calls.known import FALLBACK, REACT, RESUMED_REACT
+from manymodal.parsing.calls.reader import ReplyReader
+from manymodal.parsing.calls.writer import write_calls
 
-TOOLS = frozenset({"look", "look up"})
+_EACH = marker("tool call begin") + "function" + marker("tool sep")
+DEEPSEEK = CallSyntax(
+    opener=marker("tool calls begin") + _EACH,
+    head=f"{NAME}\n```json\n",
+    tail="\n```" + marker("tool call end"),
+    separator="\n" + _EACH,
+    closer=marker("tool calls end"),
+    trigger=marker("tool calls begin"),
+)
+SYNTAXES = {"tagged": FALLBACK, "deepseek": DEEPSEEK, "react": REACT, "react, resumed": RESUMED_REACT}
+TOOLS = dict.fromkeys(["look", "look up"])
 LOOK = ToolCall("", "look", '{"at": "a } \\" </tool_call> é"}')
 BARE = ToolCall("", "look up", "{}")
 KINDS = {Text: "text", Reasoning: "reasoning", CallArguments: "arguments"}
 
 
 def read(pieces, syntax, cut_short=False, **rules):
-    reader = ReplyReader(ReplyStructure(call_syntax=syntax, tools=TOOLS, **rules))
+    reader = ReplyReader(ReplyStructure(call_syntax=SYNTAXES.get(syntax, syntax), tools=TOOLS, **rules))
     events = [event for piece in pieces if not reader.done for event in reader.feed(piece, Usage())]
     events += reader.feed("", Usage(), final=True, cut_short=cut_short)
     merged = []
@@ -38,9 +51,9 @@ def calls(*made):
 @pytest.mark.parametrize("enforced", [False, True])
 @pytest.mark.parametrize("syntax", SYNTAXES.values(), ids=list(SYNTAXES))
 def test_each_syntax_reads_what_it_writes(syntax, enforced):
-    text = syntax.lead_in + "Let me see.\n" + syntax.write([LOOK, BARE])
-    assert read(text, syntax.name, calls_enforced=enforced) == [("text", "Let me see."), *calls(LOOK, BARE)]
-    assert read(text, syntax.name, calls_enforced=enforced, one_call=True) == [("text", "Let me see."), *calls(LOOK)]
+    text = syntax.lead_in + "Let me see.\n" + write_calls(syntax, [LOOK, BARE])
+    assert read(text, syntax, calls_enforced=enforced) == [("text", "Let me see."), *calls(LOOK, BARE)]
+    assert read(text, syntax, calls_enforced=enforced, one_call=True) == [("text", "Let me see."), *calls(LOOK)]
 
 
 @pytest.mark.parametrize(
@@ -68,8 +81,8 @@ def test_the_usual_liberties_with_a_tagged_call_are_understood(body):
         ("tagged", '<tool_call>{"name": "look", "at": "misplaced"}</tool_call>'),
         ("tagged", '<tool_call>{"name": ["look"]}</tool_call> <tool_c'),
         ("tagged", "<tool_call>" + '{"":' * 5000 + "1" + "}" * 5000),
-        ("deepseek", DEEPSEEK.write([ToolCall("", "undeclared", "{}")])),
-        ("deepseek", DEEPSEEK.write([ToolCall("", "look", "{oops}")])),
+        ("deepseek", write_calls(DEEPSEEK, [ToolCall("", "undeclared", "{}")])),
+        ("deepseek", write_calls(DEEPSEEK, [ToolCall("", "look", "{oops}")])),
         ("react", "Thought: hm\nAction: None\nAction Input: {}"),
         ("react", "Plain words.\nAction: none is needed"),
     ],
@@ -81,13 +94,17 @@ def test_what_only_resembles_a_call_is_text(syntax, text):
 
 def test_a_good_call_after_a_bad_one_is_still_found():
     bad = '<tool_call>{"name": "look", "arguments": {</tool_call>'
-    assert read(bad + TAGGED.write([BARE]) + "\nDone", "tagged") == [("text", bad), *calls(BARE), ("text", "\nDone")]
+    assert read(bad + write_calls(FALLBACK, [BARE]) + "\nDone", "tagged") == [
+        ("text", bad),
+        *calls(BARE),
+        ("text", "\nDone"),
+    ]
 
 
 @pytest.mark.parametrize("syntax", SYNTAXES.values(), ids=list(SYNTAXES))
 def test_a_call_that_is_cut_off_comes_back_as_text(syntax):
-    text = syntax.lead_in.strip() + "So." + syntax.write([LOOK]).partition(" é")[0]
-    assert read(text, syntax.name, cut_short=True) == [("text", text)]
+    text = syntax.lead_in.strip() + "So." + write_calls(syntax, [LOOK]).partition(" é")[0]
+    assert read(text, syntax, cut_short=True) == [("text", text)]
 
 
 @pytest.mark.parametrize(
@@ -113,20 +130,20 @@ def test_react_replies(syntax, text, expected):
     assert read(text, syntax) == expected
 
 
-@pytest.mark.parametrize("syntax", [TAGGED, DEEPSEEK], ids=lambda syntax: syntax.name)
+@pytest.mark.parametrize("syntax", [FALLBACK, DEEPSEEK], ids=["tagged", "deepseek"])
 def test_an_enforced_call_that_is_cut_off_before_its_name_leaves_no_markup(syntax):
-    text = syntax.write([BARE, LOOK]).rpartition("look")[0]
-    assert read(text, syntax.name, cut_short=True, calls_enforced=True) == calls(BARE)
+    text = write_calls(syntax, [BARE, LOOK]).rpartition("look")[0]
+    assert read(text, syntax, cut_short=True, calls_enforced=True) == calls(BARE)
 
 
 def test_a_formatted_answer_may_mention_the_markers():
     text = '{"how": "<tool_call>{}</tool_call>\\nAction: Observation:"}'
     for syntax in SYNTAXES.values():
-        assert read(syntax.answer_lead_in + text, syntax.name, formatted=True) == [("text", text)]
+        assert read(syntax.answer_lead_in + text, syntax, formatted=True) == [("text", text)]
 
 
 def test_a_call_inside_a_thought_is_only_a_thought():
-    call = TAGGED.write([BARE])
+    call = write_calls(FALLBACK, [BARE])
     events = read(f"\n<think>\n{call}\n</think>\n\n{call}<think>", "tagged", reasoning="may_open")
     assert events == [("reasoning", call), *calls(BARE), ("text", "<think>")]
 
@@ -135,7 +152,12 @@ FRAGMENTS = [
     *["<think>", "</think>", "</thi", "<", "\n", " ", "\n\n", "word", "é", "{", "}", "[", '"', "\\", "{}", ":", "```"],
     *["<tool_call>", "</tool_call>", "<tool_", '{"name": "look"', ', "arguments": ', "Thought:", "\nAction:", " look"],
     *["\nAction Input: ", "\nObservation:", "\nFinal Answer: ", marker("tool calls begin"), marker("tool call end")],
-    *[part for s in SYNTAXES.values() for part in (s.write([LOOK]), s.head("look"), s.tail, s.answer_lead_in) if part],
+    *[
+        part
+        for s in SYNTAXES.values()
+        for part in (write_calls(s, [LOOK]), s.head_of("look"), s.tail, s.answer_lead_in)
+        if part
+    ],
 ]
 
 

@@ -2,80 +2,144 @@
 
 import copy
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+import re
+from collections.abc import Mapping
+from typing import Any
 
 from llguidance import grammar_from
 
+from manymodal.constraints.arguments import ARGUMENT_SPACING, arguments_rule
+from manymodal.constraints.lark import ANY_SPACE, ANY_TEXT, Lark, json_grammar, lacking, literal, spelled
 from manymodal.constraints.schema import narrow
+from manymodal.core.call_syntax import NAME, CallSyntax
 from manymodal.core.options import OutputFormat
-from manymodal.parsing.calls.syntax import CallSyntax
+from manymodal.core.reply_structure import ReplyStructure
+from manymodal.parsing.calls import harmony
+from manymodal.parsing.lexemes import leading_space, visible_lexemes
 
 # A space, or a line break with an indent: a model cannot get lost in whitespace.
-_ANSWER_SPACE = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,20}"}
-_ARGUMENT_SPACE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_ANY_TEXT = "TEXT: /(?s:.*)/"
+_ANSWER_SPACING = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,20}"}
+_JSON_TOKEN = re.compile(r'"[^"]*"|.', re.DOTALL)
+_HARMONY_TEXT = lacking(harmony.START, harmony.CHANNEL, harmony.END)
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
-
-
-def _json(schema: Mapping[str, Any], space: Mapping[str, Any]) -> dict[str, Any]:
+def _narrowed(schema: Mapping[str, Any]) -> dict[str, Any]:
     narrowed = copy.deepcopy(dict(schema))
     narrow(narrowed)
-    return narrowed | {"x-guidance": space}
-
-
-def _whole(rules: Sequence[str], *parts: Mapping[str, Any]) -> str:
-    return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *parts]})
+    return narrowed
 
 
 def format_grammar(output_format: OutputFormat) -> str:
     kind, definition = output_format.kind, output_format.definition
     if kind == "json":
-        return json.dumps({"grammars": [{"json_schema": _json(definition, _ANSWER_SPACE)}]})
+        return json_grammar(_narrowed(definition), _ANSWER_SPACING)
     if kind == "choice":  # as one terminal, because a rule's alternatives are limited
-        return _whole(["start: CHOICE", "CHOICE: " + " | ".join(json.dumps(c, ensure_ascii=False) for c in definition)])
+        lark = Lark()
+        return lark.source(lark.terminal(" | ".join(json.dumps(choice, ensure_ascii=False) for choice in definition)))
     return grammar_from(kind, definition)
 
 
-def arguments_grammar(schema: Mapping[str, Any]) -> str:
-    return json.dumps({"grammars": [{"json_schema": _json({"type": "object", **schema}, _ARGUMENT_SPACE)}]})
+def answer_grammar(output_format: OutputFormat, structure: ReplyStructure) -> str:
+    """The format, after whatever the model writes to begin an answer."""
+    if not (lead_in := _answer_lead_in(structure)):
+        return format_grammar(output_format)
+    lark = Lark()
+    return lark.source(f"{lead_in} {lark.embed(format_grammar(output_format))}")
 
 
-def _named(name: str, grammar: str) -> dict[str, Any]:
-    (part,) = json.loads(grammar)["grammars"] if grammar.startswith("{") else [{"lark_grammar": grammar}]
-    return {**part, "name": name}
+def _answer_lead_in(structure: ReplyStructure) -> str:
+    if frame := structure.frame:
+        return literal(frame.opener) + "?" * frame.only_after_reasoning
+    return literal(structure.call_syntax.answer_lead_in) if structure.call_syntax else ""
 
 
-def no_calls_grammar(syntax: CallSyntax) -> str:
-    return _whole(["start: FREE", f"FREE: TEXT & ~(TEXT {_literal(syntax.opener)} TEXT)", _ANY_TEXT])
+def json_arguments_grammar(schema: Mapping[str, Any]) -> str:
+    return json_grammar(_narrowed({"type": "object", **schema}), ARGUMENT_SPACING)
 
 
-def calls_grammar(
-    syntax: CallSyntax,
-    arguments: Mapping[str, str],
-    *,
-    parallel: bool,
-    otherwise: Literal["nothing", "text"] | OutputFormat,
-) -> str:
-    """`arguments` holds each tool's grammar. `otherwise` is what the model may write instead of calls."""
-    parts = [_named(f"tool{index}", grammar) for index, grammar in enumerate(arguments.values())]
-    calls = " | ".join(f"{_literal(syntax.head(name))} @tool{index}" for index, name in enumerate(arguments))
-    rules = [f"call: ({calls}) {_literal(syntax.tail)}"]
-    opener, separator, closer = _literal(syntax.opener), _literal(syntax.separator), _literal(syntax.closer)
-    if otherwise == "text":
-        # Where a separator holds the opener, the text between calls covers it.
-        more = f"({separator} call)*" * (parallel and syntax.opener not in syntax.separator)
-        other = f" | /{syntax.opener_at_the_start}/" if syntax.opener_at_the_start else ""
-        rules += [f"start: (opened call {more} {closer})* TEXT", f"opened[lazy]: TEXT {opener}{other}", _ANY_TEXT]
-        return _whole(rules, *parts)
+def arguments_grammar(schema: Mapping[str, Any], syntax: CallSyntax) -> str:
+    lark = Lark()
+    return lark.source(arguments_rule(lark, _narrowed({"type": "object", **schema}), syntax.pairs))
+
+
+def without_grammar(marker: str) -> str:
+    lark = Lark()
+    return lark.source(lark.terminal(lacking(marker)))
+
+
+def no_calls_grammar(syntax: CallSyntax, names: list[str]) -> str:
+    if syntax.trigger or syntax.layout == "harmony":
+        return without_grammar(syntax.trigger or harmony.RECIPIENT.replace(NAME, ""))
+    lark = Lark()
+    return lark.source(lark.terminal(_not_beginning_a_call(syntax, names)))
+
+
+def calls_grammar(structure: ReplyStructure, schemas: Mapping[str, Any], answer: OutputFormat | None) -> str:
+    """Calls to the tools whose schemas these are. Unless a call is required, the answer may come instead."""
+    syntax, lark = structure.call_syntax, Lark()
+    assert syntax
+    arguments = {
+        name: arguments_rule(lark, _narrowed({"type": "object", **schema}), syntax.pairs)
+        for name, schema in schemas.items()
+    }
+    # With no marker to tell a call from an answer in JSON, the two must be cut into the same lexemes.
+    by_token = bool(answer) and not syntax.opener and syntax.head.startswith("{")
+
+    def call_after(opener: str) -> str:
+        heads = {name: f"{opener} {_head(syntax, name)}" for name in arguments}
+        each = (f"{head if by_token else lark.terminal(head)} {arguments[name]}" for name, head in heads.items())
+        return lark.rule(f"({' | '.join(each)}) {lark.terminal(spelled(syntax.tail))}")
+
+    call = call_after("")
+    repeats = syntax.separator is not None and not structure.one_call
+    more = f"({lark.terminal(spelled(syntax.separator or ''))} {call})*" * repeats
+    closer = lark.terminal(spelled(syntax.closer))
+    if not (structure.calls_required or answer):
+        if syntax.trigger or syntax.layout == "harmony":
+            return lark.source(_calls_among_text(lark, syntax, call, more, closer))
+        # Text is told from a call only by the name, so the opener cannot be a lexeme of its own.
+        first = call_after(f"{literal(syntax.lead_in) + '?' * bool(syntax.lead_in)} {spelled(syntax.opener)}")
+        return lark.source(f"{first} {more} {closer} | {lark.terminal(_not_beginning_a_call(syntax, list(schemas)))}")
+
     # A line break may be the start of another call or of chatter, so the reply can end after one too.
-    more = f"({separator} call)*" * parallel
-    ending = closer or '"\\n"?' * parallel
-    start = f"start: {_literal(syntax.lead_in)} {opener} call {more} {ending}"
-    if isinstance(otherwise, OutputFormat):
-        start += f" | {_literal(syntax.answer_lead_in)} @answer"
-        parts.append(_named("answer", format_grammar(otherwise)))
-    return _whole([start, *rules], *parts)
+    space = literal(leading_space(syntax.separator or "")) if repeats else ""
+    lead_in = literal(syntax.lead_in) + "?" * (syntax.layout == "marked" and syntax.lead_in.isspace())
+    start = f"{lead_in} {lark.terminal(spelled(syntax.opener))} {call} {more} {closer or space + '?' * bool(space)}"
+    if answer and not structure.calls_required:
+        start += f" | {_answer_lead_in(structure)} {lark.embed(format_grammar(answer))}"
+    return lark.source(start)
+
+
+def _head(syntax: CallSyntax, name: str) -> str:
+    if syntax.layout == "harmony":
+        return f"({' | '.join(literal(head.replace(NAME, name)) for head in harmony.HEADS)})"
+    if not syntax.head.startswith("{"):
+        return spelled(syntax.head_of(name))
+    tokens = [token.replace(NAME, literal(name)[1:-1]) for token in _JSON_TOKEN.findall(syntax.head)]
+    return " ".join(spelled(token) + "?" * token.isspace() for token in tokens)
+
+
+def _calls_among_text(lark: Lark, syntax: CallSyntax, call: str, more: str, closer: str) -> str:
+    if syntax.layout == "harmony":
+        final = lark.terminal(f"{literal(syntax.answer_lead_in)} {_HARMONY_TEXT}")
+        preamble = f"{literal(harmony.PREAMBLE)} {_HARMONY_TEXT} {literal(harmony.END + harmony.NEXT_MESSAGE)}"
+        return f"{lark.terminal(preamble)}? {call} | {final}" if syntax.answer_lead_in else final
+    text = lark.terminal(ANY_TEXT)
+    at_the_start = f" | {ANY_SPACE} {literal(syntax.trigger.strip())}" if syntax.layout != "marked" else ""
+    opened = lark.rule(f"{text} {literal(syntax.trigger)}{at_the_start}", "[lazy]")
+    first = f"{opened} {lark.terminal(spelled(syntax.opener.removeprefix(syntax.trigger)))} {call}"
+    if closer:
+        return f"({first} {more} {closer})* {text}"
+    # Free text would swallow a separator, and leave the call after it unchecked, unless that holds the trigger.
+    return (
+        f"({first})* {text}" if not more or syntax.trigger in (syntax.separator or "") else f"{first} {more} | {text}"
+    )
+
+
+def _not_beginning_a_call(syntax: CallSyntax, names: list[str]) -> str:
+    """Any text that the reader would not take for a call, however it is spaced."""
+    before, _, after = (syntax.opener + syntax.head).partition(NAME)
+    named = f"({' | '.join(map(literal, names))})"
+    lexemes = [*map(spelled, visible_lexemes(before)), named, *map(spelled, visible_lexemes(after)[:1])]
+    beginning = " ".join(f"{ANY_SPACE} {lexeme}" for lexeme in lexemes)
+    return f"{ANY_TEXT} & ~({beginning} {ANY_TEXT})"

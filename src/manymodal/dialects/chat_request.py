@@ -94,7 +94,7 @@ class ChatBody(GenerationBody, PixelBounds):
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     reasoning: ReasoningOptions = ReasoningOptions()
-    enable_thinking: bool = True
+    enable_thinking: bool | None = None
     thinking_token_budget: int | None = Field(None, ge=0)
     truncation: Literal["auto", "disabled"] = "disabled"
     add_generation_prompt: bool = True
@@ -110,8 +110,9 @@ class ChatBody(GenerationBody, PixelBounds):
             raise InvalidRequest(f"{name} must be at least 1 in a chat.", name)
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs 'logprobs': true.", "top_logprobs")
-        effort = (self.reasoning_effort or self.reasoning.effort) if self.enable_thinking else "none"
-        budget, variables = reasoning_controls(effort, self.thinking_token_budget, self.chat_template_kwargs)
+        effort = "none" if self.enable_thinking is False else self.reasoning_effort or self.reasoning.effort
+        switch = {"enable_thinking": True} if self.enable_thinking and effort != "none" else {}
+        budget, variables = reasoning_controls(effort, self.thinking_token_budget, switch | self.chat_template_kwargs)
         logprobs = self.top_logprobs if self.logprobs else None
         options = self._choice_options(max_tokens=self.token_limit, logprobs=logprobs, reasoning_budget=budget)
         bounds = self.mm_processor_kwargs.over(self)

@@ -22,4 +22,7 @@ def reasoning_controls(
         budget = 0
     elif budget is None:
         budget = _BUDGETS.get(effort or "")
-    return budget, {"enable_thinking": False, **variables} if budget == 0 else dict(variables)
+    asked: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
+    if effort or budget is not None:
+        asked["enable_thinking"] = budget != 0
+    return budget, asked | dict(variables)

@@ -1,5 +1,6 @@
 """What any chat model needs to meet the three-method contract."""
 
+import logging
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from manymodal.backends.ops import Backend
 from manymodal.constraints.compiler import ConstraintCompiler
+from manymodal.core.call_syntax import CallSyntax
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.engine import Engine
 from manymodal.core.errors import ContextLengthExceeded, InvalidRequest, LoadError, Unsupported
@@ -26,21 +28,25 @@ from manymodal.families.raw_prompt import build_raw
 from manymodal.layers.model import Architecture, MediaEncoder
 from manymodal.layers.pretrained import load_pretrained
 from manymodal.media.loader import MediaLoader
-from manymodal.parsing import reasoning
-from manymodal.parsing.calls.reader import TAGGED, read_reply
-from manymodal.parsing.calls.syntax import CallSyntax
+from manymodal.parsing.calls.known import FALLBACK
+from manymodal.parsing.calls.reader import read_reply
 from manymodal.parsing.events import text_events, with_grounding
-from manymodal.parsing.structure import plan_structure, reasoning_state
+from manymodal.parsing.structure import ModelSyntax
 from manymodal.prompting.chat_template import ChatTemplate
 from manymodal.prompting.control_tokens import ControlTokens
+from manymodal.prompting.discovery.markers import Markers
+from manymodal.prompting.discovery.reasoning import named_reasoning
 from manymodal.prompting.template_sources import template_sources
-from manymodal.prompting.tools import results_in_call_order, with_tagged_tools
+from manymodal.prompting.tool_turns import results_in_call_order
+from manymodal.prompting.tools import with_tools
 from manymodal.prompting.truncation import build_truncated
 from manymodal.tokenizing.gguf_vocabulary import GgufVocabulary
 from manymodal.tokenizing.tokenizer import Tokenizer
 from manymodal.weights.store import Weights
 
-_TOKENS_THAT_OPEN_A_REPLY = 12
+log = logging.getLogger(__name__)
+
+_TOKENS_THAT_OPEN_A_REPLY = 48
 
 
 class ModelOptions(BaseModel):
@@ -54,6 +60,7 @@ class Family(BaseFamily[Request, Prompt, Event]):
 
     tasks = ("chat",)
     input_kinds: tuple[str, ...] = ("text",)
+    takes_pages: ClassVar[bool] = True  # a PDF's, as pictures, if it takes pictures at all
     unused_tensors: ClassVar[tuple[str, ...]] = ()  # patterns for what its checkpoints hold, and it never uses
     auto_model_class: ClassVar[str | None] = "AutoModelForCausalLM"  # None where transformers has no class
     runs_on_vllm: bool = True  # if so, a family that takes media has `vllm_media`
@@ -75,17 +82,14 @@ class Family(BaseFamily[Request, Prompt, Event]):
         self.tokenizer = tokenizer
         sources = self.template_sources()
         self.controls = ControlTokens(tokenizer, "".join(sources.values()), self.markers)
-        takes_media = len(self.input_kinds) > 1
-        self.template = ChatTemplate(sources, tokenizer, self.controls, takes_media=takes_media) if sources else None
-        self._native_calls = self.template.call_syntax if self.template else None
-        added = {token.content: token_id for token_id, token in tokenizer.added.items()}
-        self._reasons = reasoning.CLOSER in added or reasoning.CLOSER in "".join(sources.values())
-        shown = (*self.markers, *(self._native_calls or TAGGED).markers, reasoning.OPENER, reasoning.CLOSER)
-        self._hidden_ids = tokenizer.special_ids - {added[marker] for marker in shown if marker in added}
 
         stated = {"eos_token_id": getattr(self.text_config, "eos_token_id", None)}
         self.generation_config = stated | checkpoint.read_json("generation_config.json")
         self._defaults = SamplingDefaults(self.generation_config, tokenizer, self.vocabulary, options.default_sampling)
+        self._discover_syntax(sources, takes_media=len(self.input_kinds) > 1)
+        spelled = self._syntax.fixed_text
+        shown = {i for i, token in tokenizer.added.items() if token.content in self.markers or token.content in spelled}
+        self._hidden_ids = tokenizer.special_ids - (shown - self._defaults.end_ids)
         self.constraints = ConstraintCompiler(tokenizer, self.vocabulary, self._hidden_ids | self._defaults.end_ids)
 
     @classmethod
@@ -98,31 +102,29 @@ class Family(BaseFamily[Request, Prompt, Event]):
     def build_inputs(self, request: Request) -> Prompt:
         if not isinstance(request.input, Chat):
             return self._build_prompt(request)
-        intake = Intake(self.input_kinds, self.request_fields, self.media, bool(self.checkpoint.gguf))
+        intake = Intake(self.input_kinds, self.request_fields, self.media, bool(self.checkpoint.gguf), self.takes_pages)
         chat = intake.admit(request.input)
 
         def build(kept: Chat) -> Prompt:
             return self._build_prompt(replace(request, input=kept))
 
         max_tokens = request.options.max_tokens
-        prompt = build_truncated(chat, build, self.context_length, max_tokens) if chat.truncate else build(chat)
-        return replace(prompt, notices=(*chat.notices, *prompt.notices))
+        return build_truncated(chat, build, self.context_length, max_tokens) if chat.truncate else build(chat)
 
     def build_generate_kwargs(self, request: Request, prompt: Prompt) -> Sampling:
         sampling = self._defaults.resolve(request.options, prompt, self.context_length)
-        chat, answer, budget = request.input, request.options.output_format, request.options.reasoning_budget
-        structure, syntax = ReplyStructure(formatted=answer is not None), self._native_calls or TAGGED
+        chat, answer = request.input, request.options.output_format
+        structure, syntax = ReplyStructure(formatted=answer is not None), self._syntax
         if isinstance(chat, Chat):
-            syntax, prompt_end = self.call_syntax(chat), prompt.token_ids[-_TOKENS_THAT_OPEN_A_REPLY:]
-            state = reasoning_state(chat, self.tokenizer.decode(prompt_end)[0]) if self._reasons else "none"
-            structure = plan_structure(chat, answer, syntax, state)
-        return replace(
-            sampling, reading=structure, constraint=self.constraints.compile(request, structure, syntax, budget)
-        )
+            syntax = replace(syntax, calls=self.call_syntax(chat))
+            prompt_end, _ = self.tokenizer.decode(prompt.token_ids[-_TOKENS_THAT_OPEN_A_REPLY:])
+            structure = syntax.plan(chat, answer, prompt_end)
+        rules, notices = self.constraints.compile(request, structure, syntax.calls)
+        return replace(sampling, reading=structure, constraint=rules, notices=(*sampling.notices, *notices))
 
     def build_streaming_iter(self, engine: Engine, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Event, None]:
         events = text_events(engine.generate(prompt, sampling), self.tokenizer, prompt, sampling, self._hidden_ids)
-        if sampling.reading.call_syntax or sampling.reading.reasoning != "none":
+        if not sampling.reading.is_plain:
             events = read_reply(events, sampling.reading)
         if size := prompt.picture_size:
             return with_grounding(events, lambda text: self.read_grounding(text, size))
@@ -150,11 +152,11 @@ class Family(BaseFamily[Request, Prompt, Event]):
 
     def call_syntax(self, chat: Chat) -> CallSyntax:
         """How the model will write its calls, given the prompt that `with_tools_shown` makes."""
-        return self._native_calls or TAGGED
+        return self._syntax.calls
 
     def with_tools_shown(self, chat: Chat) -> Chat:
         """The chat for `build_chat`. Unless the template knows tools, they and their use become ordinary text."""
-        return chat if self._native_calls else with_tagged_tools(chat, self.controls.escape)
+        return with_tools(chat, self.template, self.controls.escape)
 
     def render(self, chat: Chat) -> str:
         if self.template is None:
@@ -204,6 +206,26 @@ class Family(BaseFamily[Request, Prompt, Event]):
     def vllm_media(self, prompt: Prompt) -> list[MediaInput]:
         return []
 
+    def _discover_syntax(self, sources: Mapping[str, str], *, takes_media: bool) -> None:
+        pretrained, added = self.tokenizer.pretrained, self.tokenizer.added
+        ends = {added[token_id].content for token_id in self._defaults.end_ids if token_id in added}
+        markers = Markers(
+            [token.content for token in added.values()], ends, getattr(pretrained, "response_template", None)
+        )
+        self._own_calls: CallSyntax | None = None
+        if not sources:
+            self._syntax = ModelSyntax(FALLBACK, named_reasoning(markers, ""))
+            return
+        template = ChatTemplate(sources, pretrained.special_tokens_map, self.controls, markers, takes_media=takes_media)
+        self.template, self._own_calls = template, template.tool_support.syntax
+        self._syntax = ModelSyntax(self._own_calls or FALLBACK, template.reasoning, template.frame)
+        if not self._own_calls:
+            log.log(
+                logging.WARNING if template.mentions_tools else logging.INFO,
+                "No syntax for tool calls could be worked out from the template in %s. Tools get a fallback prompt.",
+                self.checkpoint.folder,
+            )
+
     def _read_options(self, given: Mapping[str, Any]) -> ModelOptions:
         try:
             return self.options_class(**given)
@@ -226,6 +248,7 @@ class Family(BaseFamily[Request, Prompt, Event]):
                 tools = () if chat.tool_choice.mode == "none" else chat.tools
                 chat = self.with_tools_shown(replace(chat, messages=results_in_call_order(chat.messages), tools=tools))
             prompt = self.build_chat(chat)
+            prompt = replace(prompt, notices=(*chat.notices, *prompt.notices))
         else:
             prompt = build_raw(given, self.tokenizer, self.vocabulary)
         length = len(prompt.token_ids)

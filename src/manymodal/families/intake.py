@@ -76,7 +76,7 @@ class Intake:
     request_fields: Collection[str]
     media: MediaLoader
     is_gguf: bool
-    takes_pages: bool = True  # if it takes pictures at all
+    takes_pages: bool  # if it takes pictures at all
 
     def admit(self, chat: Chat) -> Chat:
         if not all(isinstance(part, str) for message in chat.messages for part in message.parts):

@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from manymodal.constraints.guide import Rules
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.sampling import Guide
 from manymodal.engines.vllm.engine import EXTRA_ARGUMENT
@@ -57,13 +58,13 @@ class Choice:
 class Constraints:
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         checkpoint = Checkpoint(Path(vllm_config.model_config.model))
-        self._compiler = cast(Family, family_for(checkpoint)(checkpoint, FamilyOptions())).constraints
-        self._compiler.grammars.vocabulary()
+        self._grammars = cast(Family, family_for(checkpoint)(checkpoint, FamilyOptions())).constraints.grammars
+        self._grammars.vocabulary()
         self._device = device
 
     def start(self, params: Any) -> Choice | None:
         if not (asked := (params.extra_args or {}).get(EXTRA_ARGUMENT)):
             return None
         constraint, stops = asked["constraint"], asked["stop_token_ids"]
-        guide = self._compiler.from_json(constraint).start(set(stops)) if constraint else None
+        guide = Rules.from_json(constraint, self._grammars).start(set(stops)) if constraint else None
         return Choice(guide, stops, dict(asked["logit_bias"]), self._device)

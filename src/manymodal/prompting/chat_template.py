@@ -1,148 +1,105 @@
-"""Renders a chat with the checkpoint's own template, in transformers' Jinja sandbox."""
+"""A checkpoint's chat template, with what probes at load have found out about it."""
 
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
-from pydantic_core import from_json
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from manymodal.core.errors import InvalidRequest, LoadError
-from manymodal.core.events import CallArguments, Usage
-from manymodal.core.reply_structure import ReplyStructure
-from manymodal.core.request import Chat, Message, Part, Role, ToolCall
-from manymodal.parsing.calls.reader import DEEPSEEK, TAGGED, ReplyReader
-from manymodal.parsing.calls.syntax import CallSyntax
+from manymodal.core.errors import InvalidRequest
+from manymodal.core.request import Chat, Message, Role
+from manymodal.parsing.calls.known import HARMONY
 from manymodal.prompting.control_tokens import ControlTokens
+from manymodal.prompting.discovery.markers import Markers
+from manymodal.prompting.discovery.reasoning import find_reasoning_and_frame, reasoning_field
+from manymodal.prompting.discovery.samples import ANSWER, ASKED, probe
+from manymodal.prompting.discovery.switches import ReasoningSwitches
+from manymodal.prompting.discovery.tool_support import call_shapes, find_tool_support
+from manymodal.prompting.rendering import Renderer
+from manymodal.prompting.tool_schemas import completed
 from manymodal.prompting.turns import TurnRules, fit_turns
-from manymodal.tokenizing.tokenizer import Tokenizer
 
 _RESERVED_VARIABLES = {"messages", *inspect.signature(render_jinja_template).parameters}
 
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe_declared",
-        "description": "A tool.",
-        "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}},
-    },
-}
-_PROBE_TOOL_USE = (
-    Message("user", ("Hello",)),
-    Message("assistant", (), tool_calls=(ToolCall("call12345", "probe_called", '{"x": "y"}'),)),
-    Message("tool", ("probe_result",), name="tool", tool_call_id="call12345"),
-)
 
-
-def _parsed_arguments(arguments: str) -> Any:
-    """Templates encode arguments themselves. Cut-off ones stay text, as clients replay them every turn."""
-    try:
-        parsed = from_json(arguments or "{}")  # it refuses deep nesting and half a surrogate pair
-    except ValueError:
-        return arguments
-    return parsed if isinstance(parsed, dict) else arguments
+def _keeps(renderer: Renderer, *roles: Role, in_order: bool = True) -> bool:
+    texts = [f"probe{index}text" for index in range(len(roles))]
+    rendered = probe(renderer, Chat(tuple(Message(role, (text,)) for role, text in zip(roles, texts, strict=True))))
+    places = [rendered.find(text) for text in texts]
+    printed_a_list = "'type': 'text'" in rendered
+    return -1 not in places and not printed_a_list and (places == sorted(places) or not in_order)
 
 
 class ChatTemplate:
-    """Templates fail, or drop turns in silence, on shapes they do not expect. Probes at load find out which."""
+    """Templates fail, or drop turns in silence, on shapes they do not expect."""
 
     def __init__(
-        self, sources: dict[str, str], tokenizer: Tokenizer, controls: ControlTokens, *, takes_media: bool
+        self,
+        sources: Mapping[str, str],
+        special_tokens: Mapping[str, Any],
+        controls: ControlTokens,
+        markers: Markers,
+        *,
+        takes_media: bool,
     ) -> None:
         self.source = sources.get("default") or next(iter(sources.values()))
-        self._tool_source = sources.get("tool_use", self.source)
-        self._special_tokens = tokenizer.pretrained.special_tokens_map
-        self._controls = controls
-
-        self._content_as_parts = takes_media
-        if not self._keeps("user"):
-            self._content_as_parts = not takes_media
+        renderer = Renderer(self.source, sources.get("tool_use", self.source), special_tokens, controls)
+        shapes = itertools.product((False, True), (takes_media, not takes_media))
+        shaped = [renderer.shaped(needs_tool_list=listed, content_as_parts=parts) for listed, parts in shapes]
+        renderer = next((one for one in shaped if _keeps(one, "user")), shaped[1])
+        if not _keeps(renderer, "user", "assistant", "user"):
+            with_field = renderer.shaped(needs_reasoning=True)
+            renderer = with_field if _keeps(with_field, "user", "assistant", "user") else renderer
         self._rules = TurnRules(
-            leading_system=self._keeps("system", "user", in_order=False),
-            later_system=self._keeps("system", "system", "user", "system", "user", "assistant", "system", "user"),
-            repeated_roles=self._keeps("user", "user", "assistant", "assistant", "user"),
-            leading_assistant=self._keeps("assistant", "user"),
+            leading_system=_keeps(renderer, "system", "user", in_order=False),
+            later_system=_keeps(renderer, "system", "system", "user", "system", "user", "assistant", "system", "user"),
+            repeated_roles=_keeps(renderer, "user", "user", "assistant", "assistant", "user"),
+            leading_assistant=_keeps(renderer, "assistant", "user"),
         )
-        self.call_syntax = self._find_call_syntax()
+        self._switches = ReasoningSwitches.of(renderer)
+
+        with_calls = next(iter(call_shapes(renderer)), renderer)
+        field = reasoning_field(with_calls)
+        renderer, with_calls = (x.shaped(reasoning_field=field or "reasoning_content") for x in (renderer, with_calls))
+        self.reasoning, self.frame = find_reasoning_and_frame(with_calls, markers)
+        self.inline_reasoning = None if field else self.reasoning  # if it can be replayed only within a turn's text
+        self._renderer, self.tool_support = find_tool_support(renderer, markers, self.reasoning, self.frame)
+        if self.tool_support.syntax == HARMONY:  # whose reader reads every header itself
+            self.frame = None
+
+    @property
+    def mentions_tools(self) -> bool:
+        return "tool" in self._renderer.tool_source
 
     def render(self, chat: Chat) -> str:
         """The prompt with the client's text escaped, for `ControlTokens.encode`."""
-        self._refuse_reserved_variables(chat)
+        if reserved := sorted(chat.template_variables.keys() & {*_RESERVED_VARIABLES, *self._renderer.special_tokens}):
+            raise InvalidRequest(f"chat_template_kwargs cannot set '{reserved[0]}'.", "chat_template_kwargs")
+        chat = replace(self._with_own_variables(chat), messages=tuple(fit_turns(chat.messages, self._rules)))
         try:
-            return self._render(replace(chat, messages=tuple(fit_turns(chat.messages, self._rules))))
+            return self._renderer.render(chat)
         except Exception as error:
-            reason = self._controls.unescape(str(error))[:300]
+            reason = self._renderer.controls.unescape(str(error))[:300]
             raise InvalidRequest(f"The model's chat template refused these messages: {reason}", "messages") from error
 
-    def _refuse_reserved_variables(self, chat: Chat) -> None:
-        if reserved := sorted(chat.template_variables.keys() & {*_RESERVED_VARIABLES, *self._special_tokens}):
-            raise InvalidRequest(f"chat_template_kwargs cannot set '{reserved[0]}'.", "chat_template_kwargs")
+    def printable_tools(self, chat: Chat) -> tuple[Mapping[str, Any], ...]:
+        """The chat's tools in a form that the template can print, or none. Some need every optional field."""
+        asking = replace(self._with_own_variables(chat), messages=(ASKED,), ending="reply")
+        if probe(self._renderer, asking):
+            return chat.tools
+        tools = tuple(map(completed, chat.tools))
+        return tools if probe(self._renderer, replace(asking, tools=tools)) else ()
 
-    def _find_call_syntax(self) -> CallSyntax | None:
-        """None unless the template shows tools and results, and writes calls in a way that we can read back."""
-        history = self._probe(Chat(_PROBE_TOOL_USE))
-        if "probe_result" in history and "probe_declared" in self._probe(Chat(_PROBE_TOOL_USE[:1], (_PROBE_TOOL,))):
-            for syntax in (TAGGED, DEEPSEEK):
-                reader = ReplyReader(ReplyStructure("none", syntax.name, frozenset({"probe_called"})))
-                if CallArguments('{"x": "y"}', Usage(), True) in reader.feed(history, Usage(), final=True):
-                    return syntax
-        return None
+    def default_system(self, chat: Chat) -> str:
+        """The text that a system message would replace. It may hold today's date."""
+        bare = Chat((ASKED,), template_variables=self._with_own_variables(chat).template_variables)
+        with_system = replace(bare, messages=(Message("system", (ANSWER,)), ASKED))
+        before, found, after = probe(self._renderer, with_system).partition(ANSWER)
+        rendered = probe(self._renderer, bare)
+        is_in_its_place = found and rendered.startswith(before) and rendered.removeprefix(before).endswith(after)
+        return rendered.removeprefix(before).removesuffix(after).strip() if is_in_its_place else ""
 
-    def _probe(self, chat: Chat) -> str:
-        try:
-            return self._render(chat)
-        except TemplateSyntaxError as error:
-            raise LoadError(f"The chat template has a syntax error on line {error.lineno}: {error.message}") from error
-        except Exception:
-            return ""
-
-    def _keeps(self, *roles: Role, in_order: bool = True) -> bool:
-        texts = [f"probe{index}text" for index in range(len(roles))]
-        rendered = self._probe(Chat(tuple(Message(role, (text,)) for role, text in zip(roles, texts, strict=True))))
-        places = [rendered.find(text) for text in texts]
-        printed_a_list = "'type': 'text'" in rendered
-        return -1 not in places and not printed_a_list and (places == sorted(places) or not in_order)
-
-    def _render(self, chat: Chat) -> str:
-        escape = self._controls.escape
-        rendered, _ = render_jinja_template(
-            conversations=[[self._turn(message) for message in chat.messages]],
-            tools=escape(chat.tools) or None,
-            chat_template=self._tool_source if chat.involves_tools else self.source,
-            add_generation_prompt=chat.ending == "reply",
-            continue_final_message=chat.ending == "continue",
-            **self._special_tokens,
-            **escape(dict(chat.template_variables)),
-        )
-        return rendered[0]
-
-    def _turn(self, message: Message) -> dict[str, Any]:
-        escape = self._controls.escape
-        escape_text = self._controls.escape_reply if message.role == "assistant" else escape
-        calls = [
-            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": _parsed_arguments(c.arguments)}}
-            for c in message.tool_calls
-        ]
-        extras = {
-            "name": message.name,
-            "reasoning_content": message.reasoning,
-            "tool_calls": calls,
-            "tool_call_id": message.tool_call_id,
-        }
-        turn = {"role": message.role, "content": self._content(message.parts or ("",), escape_text)}
-        return turn | escape({key: value for key, value in extras.items() if value})
-
-    def _content(self, parts: Sequence[Part], escape: Callable[[str], str]) -> str | list[dict[str, str]]:
-        content: list[dict[str, str]] = []
-        # Neighbouring texts are joined first, so that a control token cannot be sent in halves.
-        for is_text, run in itertools.groupby(parts, lambda part: isinstance(part, str)):
-            if is_text:
-                content.append({"type": "text", "text": escape("".join(map(str, run)))})
-            else:
-                content += [{"type": part.kind} for part in run if not isinstance(part, str)]
-        if self._content_as_parts or any(part["type"] != "text" for part in content):
-            return content
-        return content[0]["text"]
+    def _with_own_variables(self, chat: Chat) -> Chat:
+        return replace(chat, template_variables=self._switches.translate(chat.template_variables))

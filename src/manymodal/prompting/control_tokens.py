@@ -33,6 +33,10 @@ def _respelled(token: Any, spelling: str, *, special: bool) -> AddedToken:
     return AddedToken(spelling, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized, special=special)
 
 
+class Verbatim(str):
+    """Text of our own within a message, whose markers stay live. Any client's text in it is escaped already."""
+
+
 class ControlTokens:
     def __init__(self, tokenizer: Tokenizer, template_source: str, typable: Collection[str] = ()) -> None:
         self._tokenizer = tokenizer

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from manymodal.core.errors import InvalidRequest
@@ -90,3 +90,18 @@ def fold(chat: Chat, escape: Callable[[str], str] = str) -> tuple[str, list[Exch
     if not exchanges:
         raise InvalidRequest("The messages need at least one from the user.", "messages")
     return "\n\n".join(system) if system else _DEFAULT_SYSTEM, exchanges
+
+
+def with_react_tools(chat: Chat, escape: Callable[[str], str]) -> Chat:
+    """Qwen-1's ReAct dialogue, for a text model that has a template."""
+    system, exchanges = fold(chat, escape)
+    if chat.tools:
+        carrier = next((exchange for exchange in reversed(exchanges) if exchange.answer is not None), exchanges[-1])
+        carrier.question = with_instruction(chat.tools, carrier.question)
+    messages = [Message("system", (system,))]
+    for exchange in exchanges:
+        messages.append(Message("user", (exchange.question,)))
+        if exchange.answer is not None:
+            messages.append(Message("assistant", (exchange.answer,)))
+    ending = "continue" if chat.messages[-1].role == "tool" else chat.ending
+    return replace(chat, messages=tuple(messages), tools=(), ending=ending)

@@ -30,7 +30,8 @@ def fit_turns(messages: Iterable[Message], rules: TurnRules) -> list[Message]:
             turns.append(Message("user", ("",)))
             parts.append([""])
         if turns and _must_merge(turns[-1], message, rules):
-            turns[-1] = message
+            reasoning = "\n\n".join(filter(None, [turns[-1].reasoning, message.reasoning]))
+            turns[-1] = replace(message, reasoning=reasoning or None)
             parts[-1] += ["\n\n", *message.parts]
         else:
             turns.append(message)

@@ -94,6 +94,7 @@ def _shared_positions(length: int, span: MediaSpan) -> list[Position]:
 
 class CogAgentFamily(Family):
     input_kinds = ("text", "image")
+    takes_pages = False  # its one picture is the screenshot
     runs_on_vllm = False
     auto_model_class = None
     options_class = CogAgentOptions

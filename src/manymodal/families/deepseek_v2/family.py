@@ -6,9 +6,8 @@ from transformers import PreTrainedTokenizerFast
 
 from manymodal.families.chat import Family
 from manymodal.families.deepseek_v2.decoder import DeepseekV2, with_defaults
+from manymodal.families.deepseek_v2.tool_template import CALLS_BEGIN, TOOL_TEMPLATE
 from manymodal.layers.model import Architecture
-from manymodal.parsing.calls.deepseek import TOOL_TEMPLATE
-from manymodal.parsing.calls.reader import DEEPSEEK
 from manymodal.tokenizing.tokenizer import Tokenizer
 
 
@@ -23,7 +22,7 @@ class DeepseekV2Family(Family):
 
     def template_sources(self) -> dict[str, str]:
         sources = super().template_sources()
-        return {"tool_use": TOOL_TEMPLATE} | sources if DEEPSEEK.opener in sources.get("default", "") else sources
+        return {"tool_use": TOOL_TEMPLATE} | sources if CALLS_BEGIN in sources.get("default", "") else sources
 
     def own_architecture(self) -> Architecture:
         return DeepseekV2(self.config, self.context_length)

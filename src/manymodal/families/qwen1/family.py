@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any
 
+from manymodal.core.call_syntax import CallSyntax
 from manymodal.core.checkpoint import ConfigValues
 from manymodal.core.engine import Engine
 from manymodal.core.errors import Unsupported
@@ -15,8 +16,7 @@ from manymodal.core.sampling import Sampling
 from manymodal.families.chat import Family
 from manymodal.families.qwen1.decoder import Qwen1
 from manymodal.layers.model import Architecture
-from manymodal.parsing.calls.reader import react_for
-from manymodal.parsing.calls.syntax import CallSyntax
+from manymodal.parsing.calls.known import react_for
 from manymodal.parsing.events import trimmed
 from manymodal.prompting.own_format import refuse_template_features
 from manymodal.prompting.react import Exchange, fold, with_instruction

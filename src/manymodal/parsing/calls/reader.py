@@ -6,29 +6,24 @@ from dataclasses import replace
 
 from manymodal.core.events import CallArguments, CallStart, Event, Finish, Reasoning, Text, Usage
 from manymodal.core.reply_structure import ReplyStructure
-from manymodal.core.request import Chat
-from manymodal.parsing.calls.deepseek import DeepseekMarkers
-from manymodal.parsing.calls.react import OBSERVATION, ReAct
-from manymodal.parsing.calls.scanner import Scanner
-from manymodal.parsing.calls.syntax import CallSyntax
-from manymodal.parsing.calls.tagged import Tagged
+from manymodal.parsing.calls import harmony, marked, react
+from manymodal.parsing.calls.scanner import Scanner, Step
 from manymodal.parsing.calls.transcript import Transcript
+from manymodal.parsing.frame import unframe
 from manymodal.parsing.reasoning import ReasoningSplitter
 
-TAGGED, DEEPSEEK, REACT, REACT_RESUMED = Tagged(), DeepseekMarkers(), ReAct(resumed=False), ReAct(resumed=True)
-SYNTAXES: dict[str, CallSyntax] = {syntax.name: syntax for syntax in (TAGGED, DEEPSEEK, REACT, REACT_RESUMED)}
-
-
-def react_for(chat: Chat) -> CallSyntax:
-    return REACT_RESUMED if chat.messages[-1].role == "tool" else REACT
+_READERS = {"marked": marked.read, "harmony": harmony.read, "react": react.read, "resumed react": react.read}
 
 
 class ReplyReader:
     def __init__(self, structure: ReplyStructure) -> None:
+        self._structure = structure
         self._splitter = ReasoningSplitter(structure)
-        self._text, self._out = Scanner(), Transcript()
-        syntax = SYNTAXES[structure.call_syntax] if structure.call_syntax else None
-        self._steps = syntax.read(self._text, self._out, structure) if syntax else None
+        self._framed, self._text, self._out = Scanner(), Scanner(), Transcript()
+        self._unframing: Step[None] | None = None
+        self._unframed: list[str] = []
+        syntax = structure.call_syntax
+        self._steps = _READERS[syntax.layout](self._text, self._out, structure) if syntax else None
         self.done = False  # nothing that the model could add would count
 
     @property
@@ -37,6 +32,7 @@ class ReplyReader:
 
     def feed(self, text: str, usage: Usage, *, final: bool = False, cut_short: bool = False) -> list[Event]:
         reasoning, answer = self._splitter.feed(text, final=final)
+        answer = self._without_frame(answer, final)
         events: list[Event] = [Reasoning(reasoning, usage)] if reasoning else []
         if self._steps is None:
             return [*events, Text(answer, (), usage)] if answer else events
@@ -46,19 +42,34 @@ class ReplyReader:
         if self.done:
             self._out.close()
         for kind, piece in self._out.pieces:
-            if kind == "text":
-                events.append(Text(piece, (), usage))
-            else:
-                events.append(
-                    CallStart(piece, usage) if kind == "call" else CallArguments(piece, usage, kind != "arguments")
-                )
+            match kind:
+                case "text":
+                    events.append(Text(piece, (), usage))
+                case "reasoning":
+                    events.append(Reasoning(piece, usage))
+                case "call":
+                    events.append(CallStart(piece, usage))
+                case _:
+                    events.append(CallArguments(piece, usage, kind != "arguments"))
         self._out.pieces.clear()
         return events
+
+    def _without_frame(self, answer: str, final: bool) -> str:
+        frame, formatted = self._structure.frame, self._structure.formatted
+        if not frame or (frame.only_after_reasoning and not (self._splitter.has_reasoned or formatted)):
+            return answer
+        self._unframing = self._unframing or unframe(self._framed, self._unframed.append, frame, formatted=formatted)
+        self._framed.text += answer
+        self._framed.ended = final
+        next(self._unframing, None)
+        answer = "".join(self._unframed)
+        self._unframed.clear()
+        return answer
 
 
 def _comes_after_a_call(stop: str | None) -> bool:
     """ReAct clients send the marker that ends an action as a stop string of their own."""
-    return stop is None or stop.strip().startswith(OBSERVATION.strip("\n:"))
+    return stop is None or stop.strip().startswith(react.OBSERVATION.strip("\n:"))
 
 
 async def read_reply(events: AsyncGenerator[Event, None], structure: ReplyStructure) -> AsyncGenerator[Event, None]:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
+from manymodal.core.call_syntax import FILLERS, NAME
+from manymodal.parsing.lexemes import visible_lexemes
 from manymodal.parsing.stop import unfinished_start
 
 T = TypeVar("T")
@@ -22,11 +24,20 @@ def _discard(text: str) -> None:
 
 
 class Scanner:
-    def __init__(self) -> None:
-        self.text = ""
+    def __init__(self, text: str = "", *, ended: bool = False) -> None:
+        self.text = text
         self.at = 0
-        self.ended = False
+        self.ended = ended
         self.cut_short = False  # it ended before the model had finished
+        self.ran_out = False  # the last loose match failed only because the text ended
+
+    def finish(self, step: Step[T]) -> T:
+        """The result of a step over text that has all come."""
+        try:
+            next(step)
+        except StopIteration as done:
+            return done.value
+        raise AssertionError("a step waited for text that had ended")
 
     def _advance(self, end: int, sink: Sink) -> None:
         if end > self.at:
@@ -41,6 +52,36 @@ class Scanner:
             yield
         self.at += len(literal)
         return True
+
+    def take_loosely(self, pattern: str, name: str = "", *, may_end_after: int | None = None) -> Step[bool]:
+        """Pass a syntax's fixed text if it comes next, with any whitespace before each of its lexemes.
+
+        A reply that the model has ended itself may lack all but `may_end_after` of them.
+        """
+        start = self.at
+        for index, lexeme in enumerate(visible_lexemes(pattern)):
+            literal = name if lexeme == NAME else lexeme
+            if not (yield from self.skip_space()):
+                if may_end_after is not None and index >= may_end_after and not self.cut_short:
+                    break
+            elif (yield from self.run(FILLERS[lexeme][0]) if lexeme in FILLERS else self.take(literal)):
+                continue
+            self.ran_out = (
+                self.ended and len(self.text) - self.at <= len(literal) and literal.startswith(self.text[self.at :])
+            )
+            self.at = start
+            return False
+        self.ran_out = False
+        return True
+
+    def run(self, characters: str, most: int | None = None) -> Step[str]:
+        """Pass as many as follow of a class of characters."""
+        start, pattern = self.at, re.compile(f"{characters}{{0,{most or ''}}}")
+        while (match := pattern.match(self.text, start)) and match.end() == len(self.text) and not self.ended:
+            yield
+        assert match
+        self.at = match.end()
+        return match[0]
 
     def skip_space(self) -> Step[bool]:
         """Say whether anything follows."""

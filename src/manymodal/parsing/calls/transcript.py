@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Piece = tuple[Literal["text", "call", "arguments", "whole arguments"], str]
+Piece = tuple[Literal["text", "reasoning", "call", "arguments", "whole arguments"], str]
 
 
 class Transcript:
@@ -24,6 +24,14 @@ class Transcript:
             return
         self.pieces.append(("text", self._space + shown))
         self._space, self._has_text, self._after_call = text[len(shown) :], True, False
+
+    def add_reasoning(self, text: str) -> None:
+        self.pieces.append(("reasoning", text))
+
+    def start_paragraph(self) -> None:
+        """Keeps the texts of two messages apart."""
+        if self._has_text:
+            self._space = "\n\n"
 
     def start_call(self, name: str) -> None:
         self.pieces.append(("call", name))
