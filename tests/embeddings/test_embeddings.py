@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,9 @@ from sentence_transformers.sentence_transformer import modules
 
 from manymodal import InvalidRequest, LoadError, Model
 from manymodal.families.embedding.bert import BertEncoder
+from manymodal.families.embedding.own_ids import why_not_own
+from manymodal.tokenizing.tokenizer import Tokenizer
+from tests.support import tokenizers
 from tests.support.http import error_of, serving_on_demand, user, validate
 from tests.support.outside import downloaded
 from tests.support.running import load, wait_until
@@ -124,7 +128,7 @@ def test_an_input_that_fails_spoils_no_other_request(api, monkeypatch):
     with ThreadPoolExecutor(3) as pool:
         pool.submit(embed, api, "Hello")
         wait_until(lambda: batches)
-        good, bad = pool.submit(embed, api, TEXTS), pool.submit(post, api, input=[[7]] * 100)
+        good, bad = pool.submit(embed, api, TEXTS), pool.submit(post, api, input=[[101, 7, 102]] * 100)
         wait_until(lambda: engine._inbox.qsize() == 2)
         gate.set()
     assert np.array_equal(good.result(), alone)
@@ -143,8 +147,8 @@ def test_a_token_that_only_the_tokenizer_knows_is_refused(saved, tmp_path):
     ("fields", "reason"),
     [
         ({"input": ["Hello", "word " * 255]}, "256 tokens. However, input[1] has 257"),
-        ({"input": [7] * 257}, "256 tokens"),
-        ({"input": [[7], [30522]]}, "input[1]: token id 30522 is outside"),
+        ({"input": [101, *[7] * 255, 102]}, "256 tokens"),
+        ({"input": [[101, 102], [30522]]}, "input[1]: token id 30522 is outside"),
         ({"input": [-1]}, "token id -1"),
         ({"input": ""}, "empty"),
         ({"input": []}, "empty"),
@@ -156,7 +160,10 @@ def test_a_token_that_only_the_tokenizer_knows_is_refused(saved, tmp_path):
         ({"dimensions": 385}, "only 384"),
         ({"dimensions": 0}, "greater than or equal to 1"),
         ({"encoding_format": "hex"}, "base64"),
-        ({"truncate_prompt_tokens": 5}, "not supported"),
+        ({"truncate_prompt_tokens": 2}, "more than the 2 tokens"),
+        ({"truncate_prompt_tokens": 0}, "at least 1"),
+        ({"normalize": False}, "normalises"),
+        ({"instruction": "Find"}, "not supported"),
     ],
 )
 def test_refusals_name_the_cause(api, fields, reason):
@@ -174,7 +181,7 @@ def test_the_wrong_model_for_a_job_names_the_right_ones(api):
         assert response.status_code == 400 and "These can: chat." in response.text
     response = api.http.post("/v1/audio/transcriptions", data={"model": "mini"}, files={"file": b"RIFF"})
     assert error_of(response)["message"].endswith("No model served here can.")
-    assert api.http.post("/tokenize", json={"model": "mini", "prompt": "Hello"}).json() == {"tokens": [101, 7592, 102]}
+    assert api.http.post("/tokenize", json={"model": "mini", "prompt": "Hello"}).json()["tokens"] == [101, 7592, 102]
 
 
 def test_it_is_evicted_and_counted_like_a_chat_model(api, mini_lm):
@@ -209,7 +216,7 @@ def test_every_pooling_and_what_follows_it(saved, tmp_path, caplog, model_type, 
     np.testing.assert_allclose(Model(served).embed(texts), expected, atol=1e-4, rtol=0)
     np.testing.assert_allclose(Model(served).embed(texts, dimensions=5), expected[:, :5], atol=1e-4, rtol=0)
     with pytest.raises(InvalidRequest, match=f"is {63 if model_type == 'roberta' else 64} tokens"):
-        Model(served).embed([7] * 65)
+        Model(served).embed([101, *[7] * 63, 102])
 
 
 @pytest.mark.parametrize(
@@ -232,3 +239,60 @@ def test_a_recipe_that_cannot_be_followed_exactly_is_refused(mini_lm, tmp_path, 
     (folder / name).write_text(json.dumps(content))
     with pytest.raises(LoadError, match=reason):
         load(folder)
+
+
+def test_openais_token_ids_are_refused_with_the_setting_that_mends_it(api):
+    for ids in ([[15339, 1917]], [15339, 1917], [[101, 7592, 102], [101, 7592]], [[102]], [[99_999]]):
+        assert "check_embedding_ctx_length=False" in error_of(post(api, input=ids))["message"]
+    bare = {"extra_body": {"add_special_tokens": False}}
+    assert np.array_equal(embed(api, [7592], **bare), embed(api, "Hello", **bare))
+    assert not np.array_equal(embed(api, "Hello"), embed(api, "Hello", **bare))
+
+
+def test_ids_whose_special_tokens_prove_little_must_be_the_tokenizers_own_spelling():
+    plain, marked = Tokenizer(tokenizers.byte_level()), Tokenizer(tokenizers.sentencepiece_like())
+    assert "no special tokens" in why_not_own(plain.encode("Hello there"), plain)
+    assert why_not_own(marked.encode("Hello there, 東京!", add_special_tokens=True), marked) is None
+    assert "would not write" in why_not_own([0, *range(270, 290)], marked)
+
+
+def test_a_cut_keeps_the_special_tokens_and_is_named(api, library):
+    text = "one two three four five six " * 50
+    ids = library.tokenizer(text, verbose=False).input_ids
+    for fields, kept in [
+        ({"truncate_prompt_tokens": -1}, [*ids[:255], 102]),
+        ({"truncate_prompt_tokens": 5}, [*ids[:4], 102]),
+        ({"truncate_prompt_tokens": 5, "truncation_side": "left"}, [101, *ids[-4:]]),
+    ]:
+        for inputs in (["Hello", text], [[101, 7592, 102], ids], ["Hello", text * 400]):
+            response = post(api, input=inputs, **fields)
+            assert response.headers["x-manymodal-truncated"] == "input[1]"
+            assert response.json()["usage"]["prompt_tokens"] == 3 + len(kept)
+            assert np.array_equal(response.json()["data"][1]["embedding"], embed(api, kept)[0])
+    assert "x-manymodal-truncated" not in post(api, truncate_prompt_tokens=-1).headers
+    assert error_of(post(api, input=text, truncate_prompt_tokens=300))["code"] == "context_length_exceeded"
+
+
+def test_the_option_that_the_refusal_names_cuts_as_sentence_transformers_does(api, library, mini_lm, tiny_text):
+    text = "A river ran to the sea. " * 60
+    option, value = re.search(r"--model-option (\w+)=(\w+)", error_of(post(api, input=text))["message"]).groups()
+    with serving_on_demand(f"mini={mini_lm}", f"chat={tiny_text}", model_options={option: value}) as cutting:
+        np.testing.assert_allclose(embed(cutting, text), library.encode([text]), atol=1e-4, rtol=0)
+        assert post(cutting, input=text).headers["x-manymodal-truncated"] == "input[0]"
+        cutting.chat(model="chat")
+    with pytest.raises(LoadError, match="true or false"):
+        load(mini_lm, model_options={option: "sometimes"})
+
+
+def test_vllms_packings_and_the_limit_on_floats(api, monkeypatch):
+    packed = post(api, encoding_format="base64", embed_dtype="float16", endianness="big").json()["data"][0]["embedding"]
+    assert base64.b64decode(packed) == embed(api, "Hello").astype(">f2").tobytes()
+    monkeypatch.setattr("manymodal.families.embedding.family.EMBEDDING_FLOATS", 384 * 2)
+    assert "base64" in error_of(post(api, input=["a"] * 3))["message"]
+    assert post(api, input=["a"] * 2).is_success and post(api, input=["a"] * 3, encoding_format="base64").is_success
+
+
+def test_the_library_cuts_and_normalises_on_request(saved, tmp_path):
+    reference = saved("bert", modules.Pooling(24))
+    ours = Model(load(tmp_path / "model")).embed("word " * 99, truncate_prompt_tokens=-1, normalize=True)
+    np.testing.assert_allclose(ours, reference.encode(["word " * 99], normalize_embeddings=True), atol=1e-4, rtol=0)

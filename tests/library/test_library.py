@@ -149,3 +149,10 @@ def test_the_manuals_example_runs(capsys):
     example = re.search(r"## As a library\n.*?```python\n(.*?)```", page, re.S)[1]
     exec(example, {})
     assert "Paris" in capsys.readouterr().out
+
+
+def test_vllms_options(model):
+    options = {"min_new_tokens": 20, "logit_bias": {2: 100}, "allowed_token_ids": [2, 9], "truncate_prompt_tokens": 2}
+    (result,) = model.generate([9, 8, 7], prompt_logprobs=0, return_token_ids=True, **options)
+    assert (result.prompt_token_ids, result.token_ids) == ([8, 7], [9] * 20 + [2])
+    assert [scores and list(scores) for scores in result.prompt_logprobs] == [None, ["7"]]

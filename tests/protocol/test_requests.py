@@ -122,7 +122,7 @@ def test_nulls_empty_lists_and_unknown_keys_count_as_absent(api):
         ({"platform": "WIN"}, "platform"),
         ({"model": "vision", "messages": [user([image_part(drawing("red"), max_pixels=9999)])]}, "max_pixels"),
         ({"modalities": ["text", "audio"]}, "modalities"),
-        ({"min_tokens": 3}, "min_tokens"),
+        ({"mirostat": 2}, "mirostat"),
         ({"best_of": 3}, "best_of"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),

@@ -11,6 +11,9 @@ from typing import Any
 from manymodal.core.errors import LoadError
 from manymodal.core.gguf_model import GgufModel
 
+SAFETENSORS = "model.safetensors"
+_INDEX = ".index.json"
+_NAMED_WEIGHTS = re.compile(r"(\w[\w.-]*/)*\w[\w.-]*\.safetensors(\.index\.json)?")
 _SUBFOLDER = re.compile(r"(\w[\w.-]*)?")
 
 
@@ -66,18 +69,36 @@ class Checkpoint:
     def model_type(self) -> str:
         return self.config.get("model_type", "")
 
-    def weight_files(self, single: str = "model.safetensors") -> list[str]:
-        """The shards that the index of `single` names, or else `single` itself. They need not exist."""
-        shards = self.read_json(f"{single}.index.json").get("weight_map", {})
+    def weight_files(self, single: str = SAFETENSORS) -> list[str]:
+        """In transformers' order: what config.json names, `single`, or its index's shards. They need not exist."""
+        if single == SAFETENSORS and (named := self._named_weights):
+            return self.indexed_files(named.removesuffix(_INDEX)) if named.endswith(_INDEX) else [named]
+        return [single] if (self.folder / single).is_file() else self.indexed_files(single) or [single]
+
+    def indexed_files(self, single: str = SAFETENSORS) -> list[str]:
+        shards = self.read_json(single + _INDEX).get("weight_map", {})
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-            raise LoadError(f"The weight_map of {self.folder / single}.index.json must name a file for each tensor.")
-        return sorted(set(shards.values())) or [single]
+            raise LoadError(f"The weight_map of {self.folder / single}{_INDEX} must name a file for each tensor.")
+        return sorted(set(shards.values()))
+
+    @cached_property
+    def _named_weights(self) -> str | None:
+        if (name := self.read_json("config.json").get("transformers_weights")) is None:
+            return None
+        if not _NAMED_WEIGHTS.fullmatch(str(name)):
+            raise LoadError(
+                f"transformers_weights in config.json must name a safetensors file or index in {self.folder}."
+            )
+        if name.endswith(_INDEX) and not self.indexed_files(name.removesuffix(_INDEX)):
+            raise LoadError(f"transformers_weights in config.json names {name}, which is missing or empty.")
+        return name
 
     def stored_weight_files(self) -> list[str]:
         """Those that a load reads."""
+        if self.has_safetensors or self._named_weights:
+            return self.weight_files()
         pickled = self.weight_files("pytorch_model.bin")
-        is_pickled = not self.has_safetensors and any((self.folder / name).is_file() for name in pickled)
-        return pickled if is_pickled else self.weight_files()
+        return pickled if any((self.folder / name).is_file() for name in pickled) else self.weight_files()
 
     @property
     def has_safetensors(self) -> bool:

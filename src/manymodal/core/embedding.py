@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from manymodal.core.engine import Output
 from manymodal.core.events import Usage
+from manymodal.core.options import Truncation
 from manymodal.core.prompt import Prompt
 from manymodal.core.tasks import Preparation, Task
 
@@ -17,6 +18,10 @@ from manymodal.core.tasks import Preparation, Task
 class EmbeddingRequest:
     inputs: Sequence[str | Sequence[int]]  # all texts, or all token ids
     dimensions: int | None = None
+    truncation: Truncation | None = None
+    add_special_tokens: bool = True  # if not, token ids need not have them either
+    normalize: bool | None = None  # None follows the checkpoint
+    as_decimals: bool = False  # the vectors are to be written out, which takes four times the room
     task: ClassVar[Task] = "embedding"
     choices = 1
     preparation: ClassVar[Preparation] = "text"
@@ -29,6 +34,7 @@ class EmbeddingPrompt(Prompt):
     lengths: Sequence[int]
     unpooled: int = 0  # tokens at the start of each input that the pooling leaves out
     dimensions: int | None = None
+    normalize: bool = False  # even if the checkpoint does not
 
 
 @dataclass(frozen=True, kw_only=True)

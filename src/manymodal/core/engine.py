@@ -14,6 +14,7 @@ class Score:
 
     logprob: float
     top: Sequence[tuple[int, float]]
+    rank: int | None = None  # of a prompt's token, where the likeliest has 1
 
 
 @dataclass(frozen=True, slots=True)

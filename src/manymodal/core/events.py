@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from manymodal.core.sampling import FinishReason
 
@@ -36,6 +36,21 @@ class TokenLogprob:
     offset: int  # in characters, into the choice's text
 
 
+class RankedToken(NamedTuple):
+    token_id: int
+    piece: bytes
+    logprob: float
+    rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class PromptReport:
+    """What the request asked to be told of its prompt."""
+
+    token_ids: Sequence[int] | None
+    logprobs: Sequence[Sequence[RankedToken]] | None  # for every token but the first: itself, then the likeliest
+
+
 @dataclass(frozen=True, slots=True)
 class Text:
     """A piece of the answer, or the echoed prompt. Every token gives one, if need be with no text."""
@@ -44,6 +59,7 @@ class Text:
     logprobs: Sequence[TokenLogprob]
     usage: Usage  # so far
     token_id: int | None = None
+    prompt: PromptReport | None = None  # only on a choice's first event
 
 
 @dataclass(frozen=True, slots=True)

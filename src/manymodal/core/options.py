@@ -14,6 +14,14 @@ class OutputFormat:
 
 
 @dataclass(frozen=True)
+class Truncation:
+    """A cut of the input that the client asks for."""
+
+    tokens: int | None  # how many to keep; None is as many as fit
+    side: Literal["left", "right"]  # the end that is cut off
+
+
+@dataclass(frozen=True)
 class Options:
     """None leaves the choice to the checkpoint."""
 
@@ -34,3 +42,14 @@ class Options:
     logprobs: int | None = None  # how many alternatives to give with each token's own score
     output_format: OutputFormat | None = None
     reasoning_budget: int | None = None  # in tokens
+    min_tokens: int = 0
+    bad_words: tuple[str, ...] = ()
+    allowed_token_ids: frozenset[int] = frozenset()  # none means all
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+    prompt_logprobs: int | None = None  # as `logprobs`, for the prompt's tokens
+    return_token_ids: bool = False
+    truncation: Truncation | None = None
+    cache_salt: str = field(default="", repr=False)
+    streamed: bool = False
+    only_tokenize: bool = False  # nothing is generated, so the prompt need not fit the context

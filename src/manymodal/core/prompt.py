@@ -52,3 +52,4 @@ class Prompt:
     picture_size: tuple[int, int] | None = None  # of the image that the reply's boxes refer to, as it was sent
     dropped_turns: int = 0  # messages that the family's own rules left out
     notices: tuple[Notice, ...] = ()
+    end_ids: frozenset[int] = frozenset()  # end a reply to this kind of prompt, besides the model's usual ones

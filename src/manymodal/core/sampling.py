@@ -1,7 +1,7 @@
 """How one choice is generated, with every default resolved."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -13,6 +13,9 @@ from manymodal.core.reply_structure import ReplyStructure
 
 FinishReason = Literal["stop", "length"]
 TokenMask = NDArray[np.bool_]
+# An automaton: for each state, the state that a token leads to. Any token may begin a word, from state 0.
+BadWords = Sequence[Mapping[int, int]]
+WORD_COMPLETE = -1
 
 
 class Guide(Protocol):
@@ -55,12 +58,25 @@ class Sampling:
     choice: int = 0
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
+    include_stop: bool = False  # the stop string or token stays in the text
+    skip_special_tokens: bool = True
+    min_tokens: int = 0  # no stop token or string counts among the first so many
+    allowed_token_ids: frozenset[int] = frozenset()  # none means all
+    bad_words: BadWords = ()
     logprobs: int | None = None
-    score_prompt: bool = False
+    score_prompt: bool = False  # for an echo, or for `prompt_logprobs`
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    streamed: bool = False
+    cache_salt: bytes = field(default=b"", repr=False)  # only requests with the same one share cached work
     num_beams: int = 1
     reading: ReplyStructure = field(default_factory=ReplyStructure)  # plugins know it by this name
     constraint: Constraint | None = None
     notices: tuple[Notice, ...] = ()
+
+    @property
+    def prompt_alternatives(self) -> int:
+        return max(self.logprobs or 0, self.prompt_logprobs or 0)
 
     def uniform(self, step: int) -> float:
         """This step's draw in [0, 1). It needs no state, so a step that is run again draws the same."""

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from manymodal.core import limits
-from manymodal.core.errors import InvalidRequest
+from manymodal.core.errors import InvalidRequest, Unsupported
 from manymodal.core.events import Event, Finish, Text, TokenLogprob
+from manymodal.core.infill import Infill
 from manymodal.core.request import RawPrompt, Request
 from manymodal.dialects.body import is_token_ids
 from manymodal.dialects.choices import ChoicesReply, finish_of
@@ -20,6 +21,8 @@ _DEFAULT_MAX_TOKENS = 16
 def _as_prompts(value: Any) -> list[str | list[int]]:
     if isinstance(value, str) or (value and is_token_ids(value)):
         return [value]
+    if isinstance(value, list) and len(value) > limits.CHOICES:
+        raise ValueError(f"There are {len(value)} prompts; the limit is {limits.CHOICES}")
     if value and isinstance(value, list) and all(isinstance(item, str) or is_token_ids(item) for item in value):
         return value
     raise ValueError("Input should be a string, a list of token ids, or a non-empty list of either")
@@ -33,18 +36,30 @@ class CompletionBody(GenerationBody):
     logprobs: Annotated[int | None, BeforeValidator(lambda x: None if x is False else x)] = Field(
         None, ge=0, le=MAX_ALTERNATIVES
     )
+    suffix: str = ""
     echo: bool = False
     add_special_tokens: bool = True
 
-    def translate(self) -> list[Request]:
+    def translate(self, default_max_tokens: int | None = _DEFAULT_MAX_TOKENS) -> list[Request]:
         if (choices := len(self.prompt) * self.n) > limits.CHOICES:
             raise InvalidRequest(f"Prompts times n makes {choices} choices; the limit is {limits.CHOICES}.", "prompt")
-        if len(self.prompt) > 1 and (size := sum(map(len, self.prompt))) > limits.PROMPT_CHARACTERS:
+        size = sum(len(prompt) + len(self.suffix) for prompt in self.prompt)
+        # One prompt that is not to be cut gets the error that names the context.
+        if size > limits.PROMPT_CHARACTERS and (len(self.prompt) > 1 or self.truncate_prompt_tokens):
             reason = f"The prompts hold {size} characters together; the limit is {limits.PROMPT_CHARACTERS}."
             raise InvalidRequest(reason, "prompt")
-        max_tokens = _DEFAULT_MAX_TOKENS if self.token_limit is None else self.token_limit
+        is_unstated = self.max_tokens is None and self.max_completion_tokens is None
+        max_tokens = default_max_tokens if is_unstated else self.token_limit
         options = self._choice_options(max_tokens=max_tokens, logprobs=self.logprobs)
-        return [Request(RawPrompt(prompt, self.add_special_tokens, self.echo), options) for prompt in self.prompt]
+        return [Request(self._input(prompt), options) for prompt in self.prompt]
+
+    def _input(self, prompt: str | list[int]) -> RawPrompt:
+        if not self.suffix:
+            return RawPrompt(prompt, self.add_special_tokens, self.echo)
+        for name in ("echo", "truncate_prompt_tokens"):
+            if getattr(self, name):
+                raise Unsupported(f"'suffix' cannot be combined with '{name}'.", name)
+        return Infill(prompt, self.add_special_tokens, suffix=self.suffix)
 
 
 def _alternatives(token: TokenLogprob) -> dict[str, float] | None:
@@ -72,6 +87,7 @@ def _choice(events: Sequence[Event]) -> Json:
 class CompletionReply(ChoicesReply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
+    prompt_in_choice = True
 
     def _whole_choice(self, events: Sequence[Event]) -> Json:
         return _choice(events) | {"finish_reason": finish_of(events).reason}

@@ -1,11 +1,11 @@
 """What the server needs of a reply in any dialect."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from manymodal.core.errors import ApiError
-from manymodal.core.events import Event, TokenLogprob
+from manymodal.core.events import Event, PromptReport, RankedToken, TokenLogprob
 
 Json = dict[str, Any]
 E = TypeVar("E")
@@ -36,6 +36,21 @@ def scored_token(piece: bytes, logprob: float | None) -> Json:
 
 def logprob_entry(token: TokenLogprob) -> Json:
     return scored_token(token.piece, token.logprob) | {"top_logprobs": [scored_token(*other) for other in token.top]}
+
+
+def _ranked_tokens(tokens: Sequence[RankedToken]) -> Json:
+    return {
+        str(token_id): {"logprob": logprob, "rank": rank, "decoded_token": token_label(piece)}
+        for token_id, piece, logprob, rank in tokens
+    }
+
+
+def prompt_fields(report: PromptReport) -> Json:
+    """In vLLM's shapes."""
+    fields: Json = {} if report.token_ids is None else {"prompt_token_ids": list(report.token_ids)}
+    if report.logprobs is not None:
+        fields["prompt_logprobs"] = [None, *map(_ranked_tokens, report.logprobs)]
+    return fields
 
 
 class ReplyTo(ABC, Generic[E]):

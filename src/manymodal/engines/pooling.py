@@ -113,7 +113,7 @@ class PoolingEngine(WorkerEngine):
         return batch
 
     def _finish(self, request: _Request) -> Delivery:
-        is_renormalised = self._model.normalises and request.prompt.dimensions
+        is_renormalised = request.prompt.normalize or (self._model.normalises and request.prompt.dimensions)
         vectors = (F.normalize(request.vectors) if is_renormalised else request.vectors).numpy()
         if not np.isfinite(vectors).all():
             return request.job, GenerationFailed(NOT_FINITE)

@@ -76,7 +76,7 @@ class ReferenceEngine(WorkerEngine):
 
     def _score_prompt(self, job: Job, inputs: Mapping[str, Any]) -> list[Score]:
         logits = self._model(**inputs).logits[0, :-1]
-        return score_tokens(logits, job.prompt.token_ids[1:], job.sampling.logprobs or 0)
+        return score_tokens(logits, job.prompt.token_ids[1:], job.sampling.prompt_alternatives)
 
     def _search(self, job: Job, inputs: Mapping[str, Any]) -> None:
         """No token is certain until the search ends, so they all come then."""

@@ -14,6 +14,7 @@ from manymodal.backends.ops import NO_TOKEN, Backend, Draw, Penalty
 from manymodal.core.engine import Score
 from manymodal.core.errors import GenerationFailed
 from manymodal.core.sampling import FinishReason, Sampling, TokenMask
+from manymodal.engines.token_filter import TokenFilter
 
 # JSON has no infinity, and this is the floor that OpenAI reports.
 LOWEST_LOGPROB = -9999.0
@@ -32,6 +33,8 @@ class Sampler:
         self._seen = set(prompt_ids) if sampling.repetition_penalty != 1 else set()
         self._seen_ids = np.fromiter(self._seen, np.int32)
         self._guide = sampling.constraint.start(sampling.stop_token_ids) if sampling.constraint else None
+        self._filter = TokenFilter.of(sampling)
+        self.takes_drafts = not (sampling.constraint or sampling.bad_words)
 
     def penalty(self, draft: Sequence[int] = ()) -> Penalty | None:
         sampling = self.sampling
@@ -48,8 +51,9 @@ class Sampler:
             return self._seen_ids
         return np.append(self._seen_ids, np.fromiter(fresh, np.int32))
 
-    def banned(self, logits: Tensor, row: int) -> TokenMask | None:
-        return self._guide.banned(lambda: int(logits[row].argmax())) if self._guide else None
+    def banned(self, logits: Tensor, row: int, draft: Sequence[int] = ()) -> TokenMask | None:
+        banned = self._guide.banned(lambda: int(logits[row].argmax())) if self._guide else None
+        return self._filter.narrowed(banned, logits.shape[1], len(draft)) if self._filter else banned
 
     def draw(self, draft: Sequence[int] = ()) -> Draw:
         sampling = self.sampling
@@ -62,6 +66,8 @@ class Sampler:
         self._counts[token_id] += 1
         self._seen_ids = self._seen_with([token_id])
         self._seen.add(token_id)
+        if self._filter:
+            self._filter.accept(token_id)
         reason = self.sampling.finish_reason(token_id, self.generated)
         if not self._guide:
             return reason
@@ -97,11 +103,14 @@ def _read_scores(scored: Sequence[Tensor]) -> list[Score]:
 
 
 def score_tokens(logits: Tensor, token_ids: Sequence[int], alternatives: int) -> list[Score]:
-    """Score each row's token."""
-    scores = _read_scores(_score(logits, torch.tensor(token_ids, device=logits.device), alternatives))
+    """Score and rank each row's token."""
+    ids = torch.tensor(token_ids, dtype=torch.long, device=logits.device)
+    scores = _read_scores(_score(logits, ids, alternatives))
     if any(math.isnan(score.logprob) for score in scores):
         raise GenerationFailed(NOT_FINITE)
-    return scores
+    parts = zip(logits.split(_SCORED_AT_ONCE), ids[:, None].split(_SCORED_AT_ONCE), strict=True)
+    likelier = torch.cat([(rows > rows.gather(1, own)).sum(1, dtype=torch.int32) for rows, own in parts]).tolist()
+    return [Score(score.logprob, score.top, count + 1) for score, count in zip(scores, likelier, strict=True)]
 
 
 class Picking(NamedTuple):
@@ -118,7 +127,7 @@ def start_picking(
     scored_rows = backend.upload(torch.tensor([*wanted])) if wanted else None
     raw = None if scored_rows is None else logits[scored_rows]
     backend.penalise(logits, {row: penalty for row, (s, draft) in rows if (penalty := s.penalty(draft))})
-    backend.ban(logits, {row: mask for row, (s, _) in rows if (mask := s.banned(logits, row)) is not None})
+    backend.ban(logits, {row: mask for row, (s, draft) in rows if (mask := s.banned(logits, row, draft)) is not None})
     token_ids = backend.sample(logits, [sampler.draw(draft) for _, (sampler, draft) in rows])
     scored = [] if raw is None else _score(raw, token_ids[scored_rows], max(wanted.values()))
     downloaded = backend.download([token_ids, *scored])

@@ -18,6 +18,9 @@ R = TypeVar("R", bound=TaskRequest)
 P = TypeVar("P", bound=Prompt)
 E = TypeVar("E")
 
+# --model-option reaches every model, so those that do not embed must let this one pass.
+TRUNCATE_EMBEDDING_INPUTS = "truncate_embedding_inputs"
+
 
 @dataclass(frozen=True)
 class FamilyOptions:

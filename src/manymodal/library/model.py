@@ -7,7 +7,6 @@ import queue
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, overload
@@ -74,8 +73,7 @@ class Model:
         choices = []
         for prompt in batch:
             body, extra = read_options(CompletionBody, options, prompt=[prompt])
-            (request,) = body.translate()
-            request = replace(request, options=replace(request.options, max_tokens=body.token_limit))
+            (request,) = body.translate(default_max_tokens=None)
             choices += self._prepare(request, extra)
         results = [Result() for _ in choices]
         for index, event in self._events(choices):
@@ -94,9 +92,13 @@ class Model:
     def conversation(self, system: str | None = None, **options: Any) -> "Conversation":
         return Conversation(self, [{"role": "system", "content": system}] if system else [], options)
 
-    def embed(self, inputs: str | Sequence[Any], *, dimensions: int | None = None) -> NDArray[np.float32]:
+    def embed(
+        self, inputs: str | Sequence[Any], *, dimensions: int | None = None, **options: Any
+    ) -> NDArray[np.float32]:
         """A row for each text, or for each list of token ids."""
-        body = EmbeddingsBody.parse(json.dumps({"input": plain(inputs), "dimensions": plain(dimensions)}).encode())
+        check_names(options, ("truncate_prompt_tokens", "truncation_side", "add_special_tokens", "normalize"))
+        fields = options | {"input": inputs, "dimensions": dimensions, "encoding_format": "base64"}
+        body = EmbeddingsBody.parse(json.dumps(plain(fields)).encode())
         ((_, embedded),) = self._events(self._choices(body.translate()))
         return embedded.vectors
 

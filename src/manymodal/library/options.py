@@ -20,8 +20,13 @@ from manymodal.serving.pipeline import Choice
 
 B = TypeVar("B", bound=GenerationBody)
 
-_RENAMED = {"max_new_tokens": "max_tokens", "num_return_sequences": "n", "stop_strings": "stop"}
-_ONLY_FOR_HTTP = {"model", "stream", "stream_options", "prompt", "messages"}
+_RENAMED = {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "num_return_sequences": "n",
+    "stop_strings": "stop",
+}
+_ONLY_FOR_HTTP = {"model", "stream", "stream_options", "prompt", "messages", "include_reasoning"}
 _WITH_BEAMS = {
     "max_tokens",
     "max_completion_tokens",
@@ -31,6 +36,12 @@ _WITH_BEAMS = {
     "add_special_tokens",
     "chat_template_kwargs",
     "ignore_eos",
+    "skip_special_tokens",
+    "include_stop_str_in_output",
+    "return_token_ids",
+    "truncate_prompt_tokens",
+    "truncation_side",
+    "suffix",
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from manymodal.core.events import CallArguments, CallStart, Event, Finish, Reasoning, Text
 from manymodal.dialects.chat_reply import new_call
-from manymodal.dialects.reply import logprob_entry
+from manymodal.dialects.reply import logprob_entry, prompt_fields
 
 
 @dataclass
@@ -21,6 +21,8 @@ class Result:
     completion_tokens: int = 0
     dropped_turns: int = 0
     grounding: Mapping[str, Any] | None = None
+    prompt_token_ids: list[int] | None = None  # with return_token_ids
+    prompt_logprobs: list[dict[str, Any] | None] | None = None  # in vLLM's shape
 
     def __str__(self) -> str:
         return self.text
@@ -39,6 +41,8 @@ def add_event(result: Result, event: Event) -> None:
             result.text += event.text
             result.logprobs += map(logprob_entry, event.logprobs)
             result.token_ids += [] if event.token_id is None else [event.token_id]
+            if event.prompt:
+                vars(result).update(prompt_fields(event.prompt))
         case Reasoning():
             result.reasoning += event.text
         case CallStart():

@@ -1,7 +1,7 @@
-"""Applies a request's constraint and logit bias inside vLLM's workers, whichever model runner they have."""
+"""Applies a request's constraint, token rules and logit bias inside vLLM's workers, with either model runner."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from manymodal.core.checkpoint import Checkpoint
-from manymodal.core.sampling import Guide
-from manymodal.engines.vllm.engine import EXTRA_ARGUMENT
+from manymodal.core.sampling import Guide, Sampling
+from manymodal.engines.token_filter import TokenFilter
+from manymodal.engines.vllm.engine import EXTRA_ARGUMENT, forced_stop
 from manymodal.families.base import FamilyOptions
 from manymodal.families.chat import Family
 from manymodal.families.registry import family_for
@@ -21,34 +22,40 @@ log = logging.getLogger(__name__)
 class Choice:
     """One choice's changes to its row of logits."""
 
-    def __init__(
-        self, guide: Guide | None, stops: Sequence[int], bias: Mapping[int, float], device: torch.device
-    ) -> None:
+    def __init__(self, guide: Guide | None, sampling: Sampling, device: torch.device) -> None:
         self.accepted = 0
-        self.guide = guide  # until the reply has ended
-        self._stops = stops
-        self._biased = torch.tensor(list(bias), dtype=torch.long, device=device)
-        self._bias = torch.tensor(list(bias.values()), dtype=torch.float32, device=device)
+        self._guide, self._filter = guide, TokenFilter.of(sampling)  # until the reply has ended
+        self._stops = sampling.stop_token_ids
+        self._biased = torch.tensor(list(sampling.logit_bias), dtype=torch.long, device=device)
+        self._bias = torch.tensor(list(sampling.logit_bias.values()), dtype=torch.float32, device=device)
+
+    @property
+    def follows_tokens(self) -> bool:
+        return bool(self._guide or self._filter)
 
     def accept(self, token_ids: Iterable[int]) -> None:
         for token_id in token_ids:
             self.accepted += 1
             # vLLM may run further steps before it hears that the reply has ended.
-            if self.guide and (self.guide.exhausted or token_id in self._stops):
-                self.guide = None
-            if self.guide:
-                self.guide.accept(token_id)
+            if token_id in self._stops or (self._guide and self._guide.exhausted):
+                self._guide = self._filter = None
+            if self._guide:
+                self._guide.accept(token_id)
+            if self._filter:
+                self._filter.accept(token_id)
 
     def adjust(self, logits: Tensor) -> None:
         if len(self._biased):
             logits[self._biased] += self._bias
-        if not self.guide or self.guide.exhausted:
+        if self._guide and self._guide.exhausted:
             return
         try:
-            banned = self.guide.banned(lambda: int(logits.argmax()))
+            banned = self._guide.banned(lambda: int(logits.argmax())) if self._guide else None
+            if self._filter:
+                banned = self._filter.narrowed(banned, len(logits if banned is None else banned))
         except Exception as error:  # raising would end every request; stopping makes this one end in "length"
             log.warning("A constraint failed: %s", type(error).__name__)
-            logits.fill_(-torch.inf)[self._stops[0] if self._stops else 0] = 0
+            logits.fill_(-torch.inf)[forced_stop(self._stops)] = 0
             return
         if banned is not None:
             logits[: len(banned)].masked_fill_(torch.from_numpy(banned).to(logits.device), -torch.inf)
@@ -66,4 +73,12 @@ class Constraints:
             return None
         constraint, stops = asked["constraint"], asked["stop_token_ids"]
         guide = self._compiler.from_json(constraint).start(set(stops)) if constraint else None
-        return Choice(guide, stops, dict(asked["logit_bias"]), self._device)
+        sampling = Sampling(
+            params.max_tokens,
+            logit_bias=dict(asked["logit_bias"]),
+            stop_token_ids=frozenset(stops),
+            min_tokens=asked["min_tokens"],
+            allowed_token_ids=frozenset(asked["allowed_token_ids"]),
+            bad_words=list(map(dict, asked["bad_words"])),
+        )
+        return Choice(guide, sampling, self._device)

@@ -28,8 +28,8 @@ class Processor(LogitsProcessor):  # type: ignore[misc]
             if choice is None or lengths[row] < requests.prefill_len.np[slot]:  # mid-prefill, the draw is discarded
                 continue
             unread = int(requests.prompt_len.np[slot]) + choice.accepted
-            if choice.guide and unread < lengths[row]:
-                newest = newest or ctx.input_ids.tolist()  # waits for the device, so only once and only for a guide
+            if choice.follows_tokens and unread < lengths[row]:
+                newest = newest or ctx.input_ids.tolist()  # waits for the device, so only once and only if need be
                 if unread < lengths[row] - 1:
                     choice.accept(requests.all_token_ids.gpu[slot, unread : lengths[row] - 1].tolist())
                 choice.accept([newest[row]])

@@ -1,12 +1,12 @@
 """From an engine's outputs to one choice's events: text, stop strings, logprobs and usage."""
 
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence, Set
+from collections.abc import AsyncGenerator, Callable, Mapping, Set
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
 from manymodal.core.engine import Output, Score
-from manymodal.core.events import Event, Finish, Text, TokenLogprob, Usage
+from manymodal.core.events import Event, Finish, PromptReport, RankedToken, Text, TokenLogprob, Usage
 from manymodal.core.prompt import Prompt
 from manymodal.core.sampling import Sampling
 from manymodal.parsing.reasoning import ReasoningSplitter
@@ -15,17 +15,30 @@ from manymodal.parsing.streamer import TokenStreamer
 from manymodal.tokenizing.tokenizer import Tokenizer
 
 
-def _logprob(tokenizer: Tokenizer, token_id: int, score: Score | None, offset: int) -> TokenLogprob:
+def _logprob(tokenizer: Tokenizer, token_id: int, score: Score | None, offset: int, alternatives: int) -> TokenLogprob:
     if score is None:
         return TokenLogprob(tokenizer.piece(token_id), None, (), offset)
-    top = [(tokenizer.piece(other), logprob) for other, logprob in score.top]
+    top = [(tokenizer.piece(other), logprob) for other, logprob in score.top[:alternatives]]
     return TokenLogprob(tokenizer.piece(token_id), score.logprob, top, offset)
 
 
-def _prompt_logprobs(tokenizer: Tokenizer, prompt: Prompt, scores: Sequence[Score]) -> list[TokenLogprob]:
-    assert prompt.echo
-    rows = zip(prompt.token_ids, [None, *scores], prompt.echo.offsets, strict=True)
-    return [_logprob(tokenizer, token_id, score, offset) for token_id, score, offset in rows]
+def _ranked(tokenizer: Tokenizer, token_id: int, score: Score, alternatives: int) -> list[RankedToken]:
+    found = {token_id: (score.logprob, score.rank or 1)}
+    found |= {other: (logprob, rank) for rank, (other, logprob) in enumerate(score.top[:alternatives], 1)}
+    return [RankedToken(other, tokenizer.piece(other), *values) for other, values in found.items()]
+
+
+def _about_prompt(tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling, first: Output) -> Text:
+    """Its echo and its report."""
+    ids, scores = prompt.token_ids, first.prompt_scores
+    echoed, ranked = [], None
+    if prompt.echo and sampling.logprobs is not None:
+        rows = zip(ids, [None, *scores], prompt.echo.offsets, strict=True)
+        echoed = [_logprob(tokenizer, *row, sampling.logprobs) for row in rows]
+    if sampling.prompt_logprobs is not None:
+        ranked = [_ranked(tokenizer, *row, sampling.prompt_logprobs) for row in zip(ids[1:], scores, strict=True)]
+    report = PromptReport(ids if sampling.return_token_ids else None, ranked)
+    return Text(prompt.echo.text if prompt.echo else "", echoed, Usage(len(ids), 0, first.cached_tokens), prompt=report)
 
 
 async def text_events(
@@ -35,28 +48,31 @@ async def text_events(
     sampling: Sampling,
     hidden_ids: Set[int],
 ) -> AsyncGenerator[Event, None]:
-    silent_ids = hidden_ids | sampling.stop_token_ids
+    silent_ids = frozenset(hidden_ids if sampling.skip_special_tokens else ())
+    if not sampling.include_stop:
+        silent_ids |= sampling.stop_token_ids
     structure = sampling.reading
     streamer = TokenStreamer(
         tokenizer, silent_ids=silent_ids, opens_text=prompt.opens_reply and not structure.formatted
     )
-    stops = StopMatcher(sampling.stop)
+    stops = StopMatcher(sampling.stop, inclusive=sampling.include_stop)
     splitter = ReasoningSplitter(structure)  # only counts: a later count would lag by what stops hold back
     generated = offset = 0
     async with aclosing(streamer.read(outputs)) as pieces:
         async for output, piece in pieces:
-            if generated == 0 and prompt.echo:
-                scores = _prompt_logprobs(tokenizer, prompt, output.prompt_scores) if sampling.score_prompt else []
-                yield Text(prompt.echo.text, scores, Usage(len(prompt.token_ids), 0, output.cached_tokens))
-                offset = len(prompt.echo.text)
+            if generated == 0 and (prompt.echo or sampling.return_token_ids or sampling.prompt_logprobs is not None):
+                yield (opening := _about_prompt(tokenizer, prompt, sampling, output))
+                offset = len(opening.text)
             generated += output.token_id is not None
             if output.token_id not in sampling.stop_token_ids:
                 splitter.feed(piece)
             usage = Usage(len(prompt.token_ids), generated, output.cached_tokens, splitter.pieces)
             if output.token_id is not None:
-                scores = [_logprob(tokenizer, output.token_id, output.score, offset)] if output.score else []
+                score = output.score
+                scores = [_logprob(tokenizer, output.token_id, score, offset, len(score.top))] if score else []
                 offset += len(piece)
-                yield Text(stops.feed(piece, final=output.finish_reason is not None), scores, usage, output.token_id)
+                is_last, is_early = output.finish_reason is not None, generated <= sampling.min_tokens
+                yield Text(stops.feed(piece, final=is_last, too_early=is_early), scores, usage, output.token_id)
             if stops.found or output.finish_reason:
                 break
     # "stop" promises an answer that fits its format.

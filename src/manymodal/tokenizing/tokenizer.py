@@ -3,7 +3,8 @@
 import codecs
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from transformers import AutoTokenizer
@@ -76,6 +77,38 @@ class Tokenizer:
         counts = itertools.accumulate(len(self.encode(part)) for part in slices)
         return any(count > 2 * tokens for count in counts)
 
+    def enough_of(self, text: str, tokens: int, *, from_end: bool) -> str:
+        """One end of a vast text, with well over so many tokens, so that the rest need not be tokenized."""
+        length = count = 0
+        while count <= 2 * tokens and length + _SLICE_CHARACTERS < len(text):
+            start = len(text) - length - _SLICE_CHARACTERS if from_end else length
+            count += len(self.encode(text[start : start + _SLICE_CHARACTERS]))
+            length += _SLICE_CHARACTERS
+        if count <= 2 * tokens:
+            return text
+        return text[-length:] if from_end else text[:length]
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that it adds before a text, and after it."""
+        bare, framed = self.encode("a"), self.encode("a", add_special_tokens=True)
+        for start in range(len(framed)):
+            if framed[start : start + len(bare)] == bare:
+                return framed[:start], framed[start + len(bare) :]
+        return [], []
+
+    def id_of(self, spelling: str) -> int | None:
+        """By its spelling in the vocabulary."""
+        return self.backend.token_to_id(spelling) if self.backend else self.pretrained.get_vocab().get(spelling)
+
+    @cached_property
+    def ids_by_piece(self) -> Mapping[bytes, Sequence[int]]:
+        found: dict[bytes, tuple[int, ...]] = {}
+        for token_id in self.pretrained.get_vocab().values():
+            piece = self.piece(token_id)
+            found[piece] = (*found.get(piece, ()), token_id)
+        return found
+
     def piece(self, token_id: int, *, first: bool = False) -> bytes:
         """A token's bytes. SentencePiece drops the leading space of a text's `first` token."""
         if first:
@@ -113,6 +146,13 @@ class Tokenizer:
             parts.append(stream.decode(self.piece(token_id, first=index == 0)))
             length += len(parts[-1])
         return "".join(parts) + stream.decode(b"", final=True), offsets
+
+    def text_of(self, ids: Iterable[int]) -> str:
+        """As `decode`, without the memory that offsets take."""
+        data = bytearray()
+        for index, token_id in enumerate(ids):
+            data += self.piece(token_id, first=index == 0)
+        return data.decode(errors="replace")
 
     def offsets_in(self, text: str, ids: Sequence[int], *, add_special_tokens: bool) -> list[int]:
         """Where each of a text's tokens starts in it."""

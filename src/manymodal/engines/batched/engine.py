@@ -78,7 +78,11 @@ class BatchedEngine(WorkerEngine):
         if job.sampling.max_tokens > 1:
             proposer = NgramProposer(len(job.prompt.token_ids) + job.sampling.max_tokens, self._least_draft_chance)
         sequence = Sequence(
-            job.prompt, score_prompt=job.sampling.score_prompt, proposer=proposer, long_rope=self.runner.model.long_rope
+            job.prompt,
+            score_prompt=job.sampling.score_prompt,
+            proposer=proposer,
+            long_rope=self.runner.model.long_rope,
+            cache_salt=job.sampling.cache_salt,
         )
         self._samplers[sequence] = Sampler(job.sampling, job.prompt.token_ids)
         self._jobs[sequence] = job

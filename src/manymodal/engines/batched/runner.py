@@ -113,8 +113,8 @@ class Runner:
             return sample_next(self._backend, result.draft_logits[index], sampler)
 
     def _picks_left(self, chunk: Chunk, sampler: Sampler) -> int:
-        """Picks after a draft may go unused, but each later one would wait for a GPU. A grammar cannot look ahead."""
-        return 0 if self._backend.is_asynchronous and not sampler.sampling.constraint else len(chunk.draft)
+        """Picks after a draft may go unused, but each later one would wait for a GPU."""
+        return 0 if self._backend.is_asynchronous and sampler.takes_drafts else len(chunk.draft)
 
     def _logits(self, chunks: list[Chunk], logit_rows: list[int]) -> Tensor:
         is_done = all(self.has_run_ahead(chunk) and not chunk.draft for chunk in chunks)
@@ -150,5 +150,5 @@ class Runner:
             result.draft_logits = own[len(scored) :]
             if scored:
                 targets = sequence.tokens[scored.start + 1 : scored.stop + 1]
-                alternatives = samplers[sequence].sampling.logprobs or 0
+                alternatives = samplers[sequence].sampling.prompt_alternatives
                 result.prompt_scores = score_tokens(own[: len(scored)], targets, alternatives)

@@ -4,6 +4,7 @@ import hashlib
 import struct
 from array import array
 from collections import defaultdict
+from dataclasses import replace
 
 from manymodal.backends.cache import BLOCK_TOKENS, Window
 from manymodal.core.engine import Score
@@ -20,10 +21,12 @@ class Sequence:
         score_prompt: bool = False,
         proposer: NgramProposer | None = None,
         long_rope: LongRope | None = None,
+        cache_salt: bytes = b"",
     ) -> None:
         self.tokens = list(prompt.token_ids)
         self.prompt_length = len(self.tokens)
-        self.media = prompt.media
+        self.media = [replace(span, key=span.key + cache_salt) for span in prompt.media]
+        self._cache_salt = cache_salt
         self.rope_stretch = long_rope.stretch_for(self.prompt_length) if long_rope else prompt.ntk_alpha
         self._long_rope = long_rope
         self._positions = prompt.positions
@@ -84,4 +87,4 @@ class Sequence:
 
     def _salt(self) -> bytes:
         """Whatever else sets its blocks apart from those of the same tokens."""
-        return hashlib.blake2b(struct.pack("d", self.rope_stretch), digest_size=16).digest()
+        return hashlib.blake2b(struct.pack("d", self.rope_stretch) + self._cache_salt, digest_size=16).digest()

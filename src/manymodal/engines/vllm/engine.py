@@ -5,19 +5,22 @@ import os
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from manymodal.core.checkpoint import SAFETENSORS, Checkpoint
 from manymodal.core.engine import EngineLoad, Output, Score
 from manymodal.core.errors import InvalidRequest, LoadError
 from manymodal.core.prompt import MediaInput, Prompt
 from manymodal.core.sampling import Sampling
 from manymodal.engines.sampler import LOWEST_LOGPROB, Sampler
+from manymodal.engines.token_filter import TokenFilter
 from manymodal.engines.worker import Job, WorkerEngine, deliver, failure
 
 EXTRA_ARGUMENT = "manymodal"  # what our logits processor reads
@@ -34,9 +37,14 @@ class LogitsProcessors(NamedTuple):
     v2: str
 
 
+def forced_stop(stop_token_ids: Iterable[int]) -> int:
+    """The token with which our logits processor ends a reply that cannot go on."""
+    return min(stop_token_ids, default=0)
+
+
 def _score(token_id: int, scores: Mapping[int, Any], alternatives: int) -> Score:
     ranked = sorted(((other, max(s.logprob, LOWEST_LOGPROB)) for other, s in scores.items()), key=lambda x: -x[1])
-    return Score(max(scores[token_id].logprob, LOWEST_LOGPROB), ranked[:alternatives])
+    return Score(max(scores[token_id].logprob, LOWEST_LOGPROB), ranked[:alternatives], scores[token_id].rank)
 
 
 def _sampling_params(sampling: Sampling) -> Any:
@@ -47,6 +55,10 @@ def _sampling_params(sampling: Sampling) -> Any:
         "constraint": constraint and constraint.as_json(),
         "stop_token_ids": stops,
         "logit_bias": list(sampling.logit_bias.items()),  # with over 1,024 ids, vLLM's own would kill its worker
+        # vLLM's own would know neither our grammar nor our stop tokens.
+        "min_tokens": sampling.min_tokens,
+        "allowed_token_ids": list(sampling.allowed_token_ids),
+        "bad_words": [list(steps.items()) for steps in sampling.bad_words],
     }
     return SamplingParams(
         max_tokens=max(sampling.max_tokens, 1),
@@ -61,10 +73,10 @@ def _sampling_params(sampling: Sampling) -> Any:
         stop_token_ids=stops[:_MOST_STOPS],
         ignore_eos=True,  # the family has put those that count among the stop tokens
         logprobs=sampling.logprobs,
-        prompt_logprobs=sampling.logprobs if sampling.score_prompt else None,
+        prompt_logprobs=sampling.prompt_alternatives if sampling.score_prompt else None,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
-        extra_args={EXTRA_ARGUMENT: ours} if constraint or sampling.logit_bias else None,
+        extra_args={EXTRA_ARGUMENT: ours} if constraint or sampling.logit_bias or TokenFilter.of(sampling) else None,
     )
 
 
@@ -89,6 +101,13 @@ def _engine_input(prompt: Prompt, media: Sequence[MediaInput], dtype: torch.dtyp
         hashes[one.kind].append(one.span.key.hex())
         places[one.kind].append(mm.PlaceholderRange(one.span.start, one.span.length))
     return mm_input(list(prompt.token_ids), mm.MultiModalKwargsItems(dict(items)), dict(hashes), dict(places))
+
+
+def _check_index(folder: Path) -> None:
+    """vLLM follows an index even beside whole weights, which transformers and our own engines prefer to it."""
+    checkpoint = Checkpoint(folder)
+    if checkpoint.indexed_files() not in ([], checkpoint.weight_files()):
+        raise LoadError(f"vLLM would read what {SAFETENSORS}.index.json names, which is stale. Delete that file.")
 
 
 def _config(arguments: Mapping[str, Any], processors: LogitsProcessors) -> Any:
@@ -119,6 +138,7 @@ class VllmEngine(WorkerEngine):
         device: torch.device,
         stall_timeout: float,
     ) -> None:
+        _check_index(Path(arguments["model"]))
         # vLLM has no arguments for these, and reads some of them as it is imported.
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # a fork would copy our threads' locks
@@ -153,6 +173,8 @@ class VllmEngine(WorkerEngine):
 
     def _add(self, job: Job) -> None:
         given = _engine_input(job.prompt, self._media_inputs(job.prompt), self._vllm.model_config.dtype)
+        if job.sampling.cache_salt:
+            given["cache_salt"] = job.sampling.cache_salt.hex()
         self._running[job] = asyncio.run_coroutine_threadsafe(self._run(job, given), self._loop)
 
     def _advance(self) -> bool:
@@ -186,16 +208,21 @@ class VllmEngine(WorkerEngine):
     async def _relay(self, job: Job, results: Any) -> None:
         sampling, alternatives = job.sampling, job.sampling.logprobs or 0
         sampler = Sampler(replace(sampling, repetition_penalty=1), ())  # to know the end as the other engines do
+        watch = None if sampling.constraint else TokenFilter.of(sampling)
         async for result in results:
             (piece,), prompt_scores = result.outputs, []
             if sampling.score_prompt and sampler.generated == 0:
                 rows = zip(job.prompt.token_ids[1:], result.prompt_logprobs[1:], strict=True)
-                prompt_scores = [_score(token, scores, alternatives) for token, scores in rows]
+                prompt_scores = [_score(token, scores, sampling.prompt_alternatives) for token, scores in rows]
             cached = result.num_cached_tokens or 0
             if sampling.max_tokens == 0:
                 return deliver([(job, Output(None, None, "length", cached, prompt_scores))])
             for index, token in enumerate(piece.token_ids):
                 score = _score(token, piece.logprobs[index], alternatives) if piece.logprobs else None
+                if watch:  # a worker cannot raise at a dead end, so it forces a stop token
+                    if token == forced_stop(sampling.stop_token_ids):
+                        watch.narrowed(None, self._vllm.model_config.get_vocab_size())
+                    watch.accept(token)
                 reason = sampler.accept(token)
                 deliver([(job, Output(token, score, reason, cached, prompt_scores))])
                 prompt_scores = []
