@@ -1,7 +1,9 @@
 """A small request cannot ask for a vast reply, and a long list costs little to refuse."""
 
 import json
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -14,6 +16,7 @@ from manymodal.dialects.chat_reply import ChatReply
 from manymodal.dialects.chat_request import ChatBody
 from manymodal.dialects.completions import CompletionBody
 from tests.support.http import CHAT, COMPLETIONS, content, error_of, user
+from tests.support.running import wait_until
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -87,3 +90,24 @@ def test_a_long_list_of_the_wrong_things_is_refused_in_proportion(name, item):
     tracemalloc.stop()
     assert raised.value.param == name
     assert peak < 20 * len(raw)
+
+
+def test_long_texts_are_tokenized_one_at_a_time(scripted, monkeypatch):
+    gate, started = threading.Event(), []
+
+    def held(text, **options):
+        if len(text) > 2:
+            started.append(threading.get_ident())
+            assert gate.wait(30)
+        return [9]
+
+    def tokenize(text):
+        return scripted.http.post("/tokenize", json={"prompt": text}).json()["count"]
+
+    monkeypatch.setattr(scripted.model.family.tokenizer, "encode", held)
+    with ThreadPoolExecutor(3) as pool:
+        counts = pool.map(tokenize, ["7" * 200_000] * 3)
+        wait_until(lambda: scripted.in_flight == 3)
+        assert tokenize("Hi") == 1
+        gate.set()
+    assert (list(counts), len(set(started))) == ([1] * 3, 1)

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
@@ -20,6 +22,10 @@ from manymodal.server.notice_headers import notice_headers
 from manymodal.serving.pipeline import notices_of, prepare
 
 router = APIRouter()
+
+# Tokenizing takes about 200 bytes a character, so long texts take turns.
+_LONG_TEXT = 100_000
+_LONG_TEXTS = ThreadPoolExecutor(1, "long texts")
 
 
 @contextlib.asynccontextmanager
@@ -39,12 +45,16 @@ async def tokenize(request: Request) -> Response:
             ((prompt, _), *_) = choices = await prepare(family, [chat])
             tokens, headers = list(prompt.token_ids), notice_headers(notices_of(choices), prompt.dropped_turns)
         else:
-            encode, is_framed = family.tokenizer.encode, body.add_special_tokens is not False
-            tokens = await asyncio.to_thread(encode, body.prompt or "", add_special_tokens=is_framed)
+            tokens = await _encoded(family, body.prompt or "", body.add_special_tokens is not False)
         reply: Json = {"count": len(tokens), "max_model_len": family.context_length, "tokens": tokens}
         if body.return_token_strs:
             reply["token_strs"] = await asyncio.to_thread(_spellings, family, tokens)
     return JSONResponse(reply, headers=headers)
+
+
+async def _encoded(family: AnyFamily, text: str, add_special_tokens: bool) -> list[int]:
+    work = partial(family.tokenizer.encode, text, add_special_tokens=add_special_tokens)
+    return await asyncio.get_running_loop().run_in_executor(_LONG_TEXTS if len(text) > _LONG_TEXT else None, work)
 
 
 def _spellings(family: AnyFamily, tokens: list[int]) -> list[str]:
