@@ -60,10 +60,9 @@ class ContextLengthExceeded(InvalidRequest):
 class InputTooLong(InvalidRequest):
     code = "context_length_exceeded"
 
-    def __init__(self, limit: int, tokens: str, where: str) -> None:
+    def __init__(self, limit: int, tokens: str, where: str, advice: str) -> None:
         super().__init__(
-            f"This model's maximum context length is {limit} tokens. However, {where} has {tokens} tokens. "
-            "Split it into shorter pieces.",
+            f"This model's maximum context length is {limit} tokens. However, {where} has {tokens} tokens. {advice}",
             "input",
         )
 

@@ -21,9 +21,11 @@ from manymodal.core.reply_structure import ReplyStructure
 from manymodal.core.request import Chat, Request
 from manymodal.core.sampling import Sampling
 from manymodal.families import dimensions
-from manymodal.families.base import BaseFamily, Description, FamilyOptions
+from manymodal.families.base import TRUNCATE_EMBEDDING_INPUTS, BaseFamily, Description, FamilyOptions
 from manymodal.families.defaults import SamplingDefaults, check_token_ids
+from manymodal.families.generation_config import read_generation_config
 from manymodal.families.intake import Intake
+from manymodal.families.prompt_cut import PromptCut
 from manymodal.families.raw_prompt import build_raw
 from manymodal.layers.model import Architecture, MediaEncoder
 from manymodal.layers.pretrained import load_pretrained
@@ -83,8 +85,7 @@ class Family(BaseFamily[Request, Prompt, Event]):
         sources = self.template_sources()
         self.controls = ControlTokens(tokenizer, "".join(sources.values()), self.markers)
 
-        stated = {"eos_token_id": getattr(self.text_config, "eos_token_id", None)}
-        self.generation_config = stated | checkpoint.read_json("generation_config.json")
+        self.generation_config = read_generation_config(checkpoint, self.text_config)
         self._defaults = SamplingDefaults(self.generation_config, tokenizer, self.vocabulary, options.default_sampling)
         self._discover_syntax(sources, takes_media=len(self.input_kinds) > 1)
         spelled = self._syntax.fixed_text
@@ -228,7 +229,7 @@ class Family(BaseFamily[Request, Prompt, Event]):
 
     def _read_options(self, given: Mapping[str, Any]) -> ModelOptions:
         try:
-            return self.options_class(**given)
+            return self.options_class(**{key: x for key, x in given.items() if key != TRUNCATE_EMBEDDING_INPUTS})
         except ValidationError as error:
             fault, known = error.errors()[0], ", ".join(self.options_class.model_fields) or "none"
             raise LoadError(
@@ -241,7 +242,9 @@ class Family(BaseFamily[Request, Prompt, Event]):
 
     def _build_prompt(self, request: Request) -> Prompt:
         given, param, limit = request.input, request.input_param, self.context_length
-        self._refuse_if_vast(given.texts(), param)
+        cut = PromptCut.of(request.options, limit)
+        if isinstance(given, Chat) or not (cut and cut.tokens <= limit):
+            self._refuse_if_vast(given.texts(), param)
         if isinstance(given, Chat):
             chat = given
             if chat.involves_tools:
@@ -250,11 +253,14 @@ class Family(BaseFamily[Request, Prompt, Event]):
             prompt = self.build_chat(chat)
             prompt = replace(prompt, notices=(*chat.notices, *prompt.notices))
         else:
-            prompt = build_raw(given, self.tokenizer, self.vocabulary)
+            prompt = build_raw(given, self.tokenizer, self.vocabulary, cut)
+        if cut and isinstance(given, Chat):
+            prompt = cut.applied_to_chat(prompt, self.tokenizer)
         length = len(prompt.token_ids)
         if length == 0:
             raise InvalidRequest("The prompt is empty, and this model adds no start token of its own.", param)
-        if length > limit or (length == limit and request.options.max_tokens != 0):
+        is_too_long = length > limit or (length == limit and request.options.max_tokens != 0)
+        if is_too_long and not request.options.only_tokenize:
             raise ContextLengthExceeded(limit, length, param)
         check_token_ids(prompt.token_ids, self.vocabulary, param)
         return prompt
