@@ -1,9 +1,13 @@
 """Reads request bodies. FastAPI's own parsing would insist on a content type and have no size limit."""
 
 import asyncio
+import resource
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import torch
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -11,10 +15,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from manymodal.core import limits
 from manymodal.core.errors import BodyTooLarge, ClientTooSlow, InvalidRequest, QueueFull
 from manymodal.dialects.body import Body
+from manymodal.loading.hardware import free_memory
 from manymodal.server.records import record_of
 
 BODY_SECONDS = 120
 _SMALL_BODY = 64 << 10
+_SHARE_OF_MEMORY = 8
+_RESERVE = "manymodal.reserve"
+# Parsing holds the GIL, so more threads would only multiply its memory and keep the event loop waiting.
+_PARSING = ThreadPoolExecutor(1, "body parsing")
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
@@ -26,25 +35,40 @@ class LimitBodies:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._held = 0
+        self._lock = threading.Lock()
+        caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+        memory = min([free_memory(torch.device("cpu")), *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
+        self._affordable = memory // _SHARE_OF_MEMORY
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        size = 0
+        size = own = 0
+        is_open = True
+
+        def reserve(more: int) -> None:
+            nonlocal own
+            with self._lock:
+                own += more * is_open  # a parse can outlive its request
+                self._held += more * is_open
+                allowed = min(limits.ALL_BODIES_BYTES, self._affordable)
+                # However short memory is, one large body at a time gets in.
+                if self._held > allowed and self._held - own > allowed // 4 and size > _SMALL_BODY:
+                    raise QueueFull("The server holds too many large requests. Try again shortly.")
 
         async def counted() -> Message:
             nonlocal size
             message = await receive()
             if piece := len(message.get("body", b"")):
-                size += piece
-                self._held += piece
-                _check_size(size)
-                if self._held > limits.ALL_BODIES_BYTES and size > _SMALL_BODY:
-                    raise QueueFull("The server holds too many large requests. Try again shortly.")
+                _check_size(size := size + piece)
+                reserve(piece)
             return message
 
+        scope[_RESERVE] = reserve
         try:
             await self._app(scope, counted, send)
         finally:
-            self._held -= size
+            with self._lock:
+                is_open = False
+                self._held -= own
 
 
 def _check_size(size: int) -> None:
@@ -68,7 +92,9 @@ async def read_bytes(request: Request) -> bytes:
 async def read_body(request: Request, kind: type[B]) -> B:
     raw = await read_bytes(request)
     record_of(request.scope).body = raw[:_SMALL_BODY]
-    return await in_proportion(request, lambda: kind.parse(raw))
+    if not request.state.is_large:
+        return kind.parse(raw, request.scope[_RESERVE])
+    return await asyncio.get_running_loop().run_in_executor(_PARSING, kind.parse, raw, request.scope[_RESERVE])
 
 
 async def in_proportion(request: Request, work: Callable[[], T]) -> T:
