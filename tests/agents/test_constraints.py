@@ -13,7 +13,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from manymodal.constraints import cache
+from manymodal.constraints import matcher
 from manymodal.core.prompt import Prompt
 from manymodal.dialects.chat_request import ChatBody
 from tests.models.test_conformance import PARTS
@@ -232,10 +232,10 @@ def test_a_strict_react_call_is_held_to_its_schema_however_it_opens(miniature, o
     family = load(miniature("qwen2")).family
     family._native_calls = None
     (request,) = ChatBody(messages=[user("Hi")], tools=[tool("weather", CITY, strict=True)]).translate()
-    matcher = family.build_generate_kwargs(request, Prompt([9])).constraint.grammar.matcher
+    start = family.build_generate_kwargs(request, Prompt([9])).constraint.grammar.matcher
     for arguments, is_allowed in (('{"city": "Oslo"}', True), ('{"town": 1}', False)):
         ids = family.tokenizer.encode(f"{opening}Action: weather\nAction Input: {arguments}")
-        assert (matcher.deep_copy().try_consume_tokens(ids) == len(ids)) == is_allowed
+        assert (start.deep_copy().try_consume_tokens(ids) == len(ids)) == is_allowed
 
 
 def test_with_tools_and_a_schema_the_model_may_call_or_answer(api):
@@ -246,7 +246,7 @@ def test_with_tools_and_a_schema_the_model_may_call_or_answer(api):
 
 
 def test_a_grammar_is_compiled_once_and_holds_up_no_other_stream(tiny_text, monkeypatch):
-    compiling, may_finish, compiled, real = threading.Event(), threading.Event(), [], cache.LLMatcher
+    compiling, may_finish, compiled, real = threading.Event(), threading.Event(), [], matcher.LLMatcher
 
     def slow(*arguments, **options):
         compiled.append(arguments)
@@ -254,7 +254,7 @@ def test_a_grammar_is_compiled_once_and_holds_up_no_other_stream(tiny_text, monk
         assert may_finish.wait(20)
         return real(*arguments, **options)
 
-    monkeypatch.setattr(cache, "LLMatcher", slow)
+    monkeypatch.setattr(matcher, "LLMatcher", slow)
     with serving(load(tiny_text)) as api, ThreadPoolExecutor() as pool:
         waiting = pool.submit(api.chat, guided_regex="ab")
         assert compiling.wait(20)

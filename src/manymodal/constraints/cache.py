@@ -1,40 +1,27 @@
 """Compiles grammars, on the request's own thread, and keeps the recent ones."""
 
-import re
 import threading
 from collections.abc import Callable, Set
-from dataclasses import dataclass
 from functools import partial
 
-from cachetools import LRUCache
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-
-from manymodal.constraints import trial
+from manymodal.constraints import effort, trial
+from manymodal.constraints.matcher import SMALL_BYTES, Grammar, bytes_in_use
 from manymodal.constraints.vocabulary import Vocabulary
-from manymodal.core.errors import InvalidRequest
+from manymodal.core.errors import InvalidRequest, QueueFull
 from manymodal.tokenizing.tokenizer import Tokenizer
 
+__all__ = ["Grammar", "GrammarCache"]
+
 _GRAMMARS_KEPT = 64
-_LIMITS = LLParserLimits(verbose_errors=False)
-_BYTES = LLTokenizer("byte")
-_QUOTED_SOURCE = re.compile(r"\n\s*\d+ \|.*|\n<non-verbose/>| Enable 'coerce_one_of'.*", re.DOTALL)
-
-
-@dataclass(frozen=True)
-class Grammar:
-    source: str
-    matcher: LLMatcher  # never advanced
-
-    def start(self) -> LLMatcher:
-        """A matcher for one choice."""
-        return self.matcher.deep_copy()
+_BYTES_KEPT = 64 << 20
+_BYTES_IN_USE = 512 << 20
 
 
 class GrammarCache:
     def __init__(self, tokenizer: Tokenizer, size: int, hidden_ids: Set[int]) -> None:
         self._make_vocabulary = partial(Vocabulary, tokenizer, size, hidden_ids)
         self._vocabulary: Vocabulary | None = None
-        self._recent: LRUCache[str, Grammar] = LRUCache(_GRAMMARS_KEPT)
+        self._recent: dict[str, Grammar] = {}  # oldest first. Sizes change, which an LRU library would not see
         self._lock = threading.Lock()
 
     def vocabulary(self) -> Vocabulary:
@@ -48,38 +35,55 @@ class GrammarCache:
 
     def trusted(self, source: str) -> Grammar:
         """A grammar that another process has compiled and found sound."""
-        return self._recent.get(source) or self._compiled(source)
+        return self._known(source) or self._kept(self._compiled(source))
 
     def checked(self, write: Callable[[], str], subject: str, param: str) -> Grammar:
         try:
-            source = write()
+            with effort.limited():
+                source = write()
+            return self._known(source) or self._kept(self._tried_and_compiled(source))
         except (ValueError, RecursionError) as error:
-            raise InvalidRequest(f"{subject} cannot be enforced: {str(error)[:400]}", param) from None
-        with self._lock:
-            if known := self._recent.get(source):
-                return known
-        if not trial.survives(source):
-            raise InvalidRequest(f"{subject} cannot be enforced: it is too large or too deeply nested.", param)
-        compiled = self._compiled(source)
-        if compiled.matcher.is_error():
-            reason = " ".join(_QUOTED_SOURCE.sub("", compiled.matcher.get_error()).split())
-            reason = reason.replace("NoExtensionBias", "no text satisfies it")
-            raise InvalidRequest(f"{subject} cannot be enforced: {reason[:400]}", param)
-        return compiled
+            reason = str(error)[:400]
+        # Raised out here, so that no traceback keeps a failed grammar alive.
+        raise InvalidRequest(f"{subject} cannot be enforced: {reason}", param)
 
     def compiles(self, source: str) -> bool:
         """Whether `checked` would take this grammar. Nothing is kept."""
-        if not trial.survives(source):
-            return False
-        matcher = LLMatcher(_BYTES, source, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()
-        return not matcher.is_error()
+        return not trial.fault(source)
+
+    def _known(self, source: str) -> Grammar | None:
+        with self._lock:
+            if known := self._recent.pop(source, None):
+                self._recent[known.source] = known
+            return known
 
     def _compiled(self, source: str) -> Grammar:
-        matcher = LLMatcher(self.vocabulary().compiled, source, log_level=0, limits=_LIMITS)  # releases the GIL
-        matcher.compute_bitmask()  # the dearest mask, and the first to show a grammar that leads nowhere
-        compiled = Grammar(source, matcher)
-        if not matcher.is_error():
+        return Grammar(self.vocabulary().compiled, source, self._evict)
+
+    def _tried_and_compiled(self, source: str) -> Grammar:
+        if reason := trial.fault(source):
+            raise ValueError(reason)
+        grammar = self._compiled(source)
+        if grammar.matcher.is_error():
+            raise ValueError(trial.reason_of(grammar.matcher))
+        if grammar.bytes > SMALL_BYTES and bytes_in_use() > _BYTES_IN_USE:
+            del grammar
+            self.clear()
+            raise QueueFull("The server is enforcing too many large grammars. Try again shortly.")
+        return grammar
+
+    def _kept(self, grammar: Grammar) -> Grammar:
+        if not grammar.matcher.is_error():
             with self._lock:
-                self._recent[source] = compiled
-        return compiled
+                self._recent[grammar.source] = grammar
+            self._evict()
+        return grammar
+
+    def _evict(self) -> None:
+        with self._lock:
+            room, newest_first = _BYTES_KEPT, []
+            for grammar in reversed(self._recent.values()):
+                if not grammar.is_spent and grammar.bytes <= room:
+                    room -= grammar.bytes
+                    newest_first.append(grammar)
+            self._recent = {grammar.source: grammar for grammar in reversed(newest_first[:_GRAMMARS_KEPT])}

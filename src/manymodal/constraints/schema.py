@@ -5,8 +5,9 @@ A rewrite may narrow a schema but never widen it, so whatever is generated is va
 
 import re
 
+from manymodal.constraints import effort
 from manymodal.constraints.patterns.translation import translate, translate_exactly
-from manymodal.constraints.schema_walk import Schema, gather_definitions, nodes, referred
+from manymodal.constraints.schema_walk import Schema, defined, gather_definitions, nodes, referred
 from manymodal.constraints.unique_items import distinct_arrays
 
 _COMBINES = {"$ref", "anyOf", "oneOf", "allOf"}
@@ -31,6 +32,7 @@ _LARGEST_BOUND = 10**18
 _LARGEST_COUNT = 2**31 - 1
 
 
+@effort.limited()
 def narrow(schema: Schema) -> None:
     """In place. A ValueError names what cannot be enforced; llguidance names the rest."""
     gather_definitions(schema)
@@ -94,6 +96,8 @@ def _rewrite_key_names(node: Schema, root: Schema) -> None:
     if rules and node.keys() & {"properties", "patternProperties"}:
         return
     if rules == {"enum"} and isinstance(names["enum"], list):
+        effort.spend(sum(50 + len(str(name)) for name in names["enum"]))
+        values = defined(values, root) if isinstance(values, dict) else values  # or nested copies would multiply
         node |= {"properties": {str(name): values for name in names["enum"]}, "additionalProperties": False}
     elif rules == {"pattern"}:
         node |= {"patternProperties": {str(names["pattern"]): values}, "additionalProperties": False}

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from manymodal.constraints import effort
 from manymodal.constraints.patterns.translation import loosened, translate, translate_exactly
 from manymodal.constraints.schema import COUNTS, knows_format, rewrite_in_other_words
 from manymodal.constraints.schema_walk import Schema, children, gather_definitions, nodes, referred
@@ -30,6 +31,7 @@ _SHAPES: dict[str, Any] = {
 RULES = {*_SHAPES, "const"}
 
 
+@effort.limited()
 def repair(root: Schema) -> list[str]:
     """In place. Returns the paths of what was left out."""
     gather_definitions(root)
@@ -37,7 +39,7 @@ def repair(root: Schema) -> list[str]:
     for path, node in nodes(root):
         left_out += [path + keyword for keyword in _standardize(node, root)]
     for path, node in nodes(root):  # an array's items must be standard before they are counted
-        if node.get("uniqueItems") and not distinct_arrays(node, root):
+        if node.get("uniqueItems") and not _lists_its_arrays(node, root):
             del node["uniqueItems"]
             left_out.append(path + "uniqueItems")
     return left_out
@@ -101,6 +103,13 @@ def _is_beyond_us(node: Schema, keyword: str, root: Schema) -> bool:
     if keyword == "$ref":
         return referred(node, root) is None
     return (keyword in COUNTS and value < 0) or (keyword in ("enum", "anyOf", "oneOf") and not value)
+
+
+def _lists_its_arrays(node: Schema, root: Schema) -> bool:
+    try:
+        return bool(distinct_arrays(node, root))
+    except ValueError:
+        return False
 
 
 def _holds_no_string(node: Schema) -> bool:

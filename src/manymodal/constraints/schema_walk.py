@@ -61,6 +61,14 @@ def _pointed_to(pointer: str, found: Any) -> Any:
     return found if isinstance(found, dict | bool) and not first else None
 
 
+def defined(node: Schema, root: Schema) -> Schema:
+    """Adds a definition, and returns a reference to it."""
+    definitions = root.setdefault("$defs", {})
+    name = next(name for number in count(len(definitions)) if (name := f"ref{number}") not in definitions)
+    definitions[name] = node
+    return {"$ref": f"#/$defs/{name}"}
+
+
 def gather_definitions(root: Schema) -> None:
     """Makes each reference that can be followed lead to the root or to one of its definitions.
 
@@ -71,27 +79,25 @@ def gather_definitions(root: Schema) -> None:
         del root["$defs"]
     places = {id(root): "#"}
     for keyword in _DEFINITIONS:
-        defined = root[keyword] if isinstance(root.get(keyword), dict) else {}
-        places |= {id(one): f"#/{keyword}/{name}" for name, one in defined.items() if not {*name} & {*"/~% #"}}
-    unused = (name for number in count() if (name := f"ref{number}") not in root.get("$defs", ()))
-    moving, pointed = {}, []
+        own = root[keyword] if isinstance(root.get(keyword), dict) else {}
+        places |= {id(one): f"#/{keyword}/{name}" for name, one in own.items() if not {*name} & {*"/~% #"}}
+    pointing = []
     for node, resource in referring:
         address, _, fragment = node["$ref"].partition("#")
         for base in [named.get(address)] if address else [resource, root]:
             found = named.get(f"#{fragment}") if base and fragment[:1] not in "/" else _pointed_to(fragment, base)
             if found is not None:
-                if id(found) not in places:
-                    moving[name := next(unused)] = found
-                    places[id(found)] = f"#/$defs/{name}"
-                pointed.append((node, places[id(found)]))
+                pointing.append((node, found))
                 break
-    for node, place in pointed:
-        node["$ref"] = place
-    for name, found in moving.items():
-        root.setdefault("$defs", {})[name] = dict(found) if isinstance(found, dict) else found
-        if isinstance(found, dict):
+    moving = {id(found): found for _, found in pointing if id(found) not in places}
+    places |= {key: defined(found, root)["$ref"] for key, found in moving.items()}
+    for node, found in pointing:
+        node["$ref"] = places[id(found)]
+    for key, found in moving.items():
+        if isinstance(found, dict):  # a reference takes its place, so that it is written only once
+            root["$defs"][places[key].rpartition("/")[2]] = dict(found)
             found.clear()
-            found["$ref"] = f"#/$defs/{name}"
+            found["$ref"] = places[key]
 
 
 def _names_and_references(root: Schema) -> tuple[dict[str, Schema], list[tuple[Schema, Schema]]]:
@@ -114,6 +120,6 @@ def _names_and_references(root: Schema) -> tuple[dict[str, Schema], list[tuple[S
             waiting.append((referred(node, root), root))
         waiting += [(holder[key], resource) for _, holder, key in children(node)]
         for keyword in _DEFINITIONS:
-            if isinstance(defined := node.get(keyword), dict):
-                waiting += [(one, resource) for one in defined.values()]
+            if isinstance(own := node.get(keyword), dict):
+                waiting += [(one, resource) for one in own.values()]
     return named, referring

@@ -4,6 +4,7 @@ import math
 from itertools import islice, permutations
 from typing import Any
 
+from manymodal.constraints import effort
 from manymodal.constraints.schema_walk import Schema, referred
 
 _MOST_ARRAYS = 400  # every order of up to five values
@@ -22,6 +23,7 @@ def distinct_arrays(node: Schema, root: Schema) -> list[Any] | None:
     lengths = range(max(least, 0), min(most, len(values)) + 1)
     arrays = list(islice((one for length in lengths for one in permutations(values, length)), _MOST_ARRAYS + 1))
     size = sum(map(len, arrays)) * max((len(str(value)) for value in values), default=0)
+    effort.spend(len(arrays) + min(4 * size, _MOST_CHARACTERS))
     if not 0 < len(arrays) <= _MOST_ARRAYS or size > _MOST_CHARACTERS:
         return None
     return [*map(list, arrays), *[None] * (node.get("type") != "array")]
@@ -29,6 +31,7 @@ def distinct_arrays(node: Schema, root: Schema) -> list[Any] | None:
 
 def _values(node: Any, root: Schema, depth: int) -> list[Any] | None:
     """At least all that a schema allows, if that is little."""
+    effort.spend(3)
     if not isinstance(node, dict) or depth > 2:
         return None
     if "const" in node:

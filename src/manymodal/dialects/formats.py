@@ -1,27 +1,48 @@
 """Output formats, under OpenAI's and vLLM's names."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
-from pydantic_core import from_json
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from manymodal.core import limits
 from manymodal.core.errors import InvalidRequest
 from manymodal.core.options import OutputFormat
 from manymodal.dialects.body import Fields
+from manymodal.dialects.json_reader import checked_weight, read_json
 from manymodal.dialects.tools import check_size
 
 _ANY_OBJECT = {"type": "object"}
+_RULE_WITH_PARAMETER = re.compile(r"::\s*_(?!\w)")
+_LONGEST_SPACE = 256
+_GBNF_RULES_TIMES_CHARACTERS = 100_000_000
 
 
 def _parsed(value: Any) -> Any:
-    if isinstance(value, str) and len(value) > limits.SCHEMA_BYTES:
+    if not isinstance(value, str):
+        return value
+    if len(value) > limits.SCHEMA_BYTES:
         raise ValueError(f"It takes {len(value)} bytes; the limit is {limits.SCHEMA_BYTES}")
-    return from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
+    checked_weight(raw := value.encode())
+    return read_json(raw)
 
 
+def _bounded_grammar(source: str) -> str:
+    """llguidance's own limits miss these. A parameter can loop for ever, and reading GBNF takes quadratic time."""
+    if len(source) > limits.SCHEMA_BYTES:
+        raise ValueError(f"It takes {len(source)} bytes; the limit is {limits.SCHEMA_BYTES}")
+    if any(len(space[0]) > _LONGEST_SPACE for space in re.finditer(r"\s\s+", source)):
+        raise ValueError(f"It has more than {_LONGEST_SPACE} characters of whitespace in a row")
+    if _RULE_WITH_PARAMETER.search(source):
+        raise ValueError("Rules with a parameter, such as 'name::_', are not supported")
+    if source.count("::=") * len(source) > _GBNF_RULES_TIMES_CHARACTERS:
+        raise ValueError("It has too many rules for GBNF of this length. Write it in Lark")
+    return source
+
+
+GrammarSource = Annotated[str, AfterValidator(_bounded_grammar)]
 Schema = Annotated[dict[str, Any] | None, BeforeValidator(_parsed)]
-Choices = Annotated[list[str] | None, Field(min_length=1, fail_fast=True)]
+Choices = Annotated[list[str] | None, Field(min_length=1)]
 
 
 class _NamedSchema(Fields):
@@ -54,7 +75,7 @@ class StructuredOutputs(Fields):
     json_object: bool = False
     regex: str | None = None
     choice: Choices = None
-    grammar: str | None = None
+    grammar: GrammarSource | None = None
 
 
 class FormatFields(Fields):
@@ -63,7 +84,7 @@ class FormatFields(Fields):
     guided_json: Schema = None
     guided_regex: str | None = None
     guided_choice: Choices = None
-    guided_grammar: str | None = None
+    guided_grammar: GrammarSource | None = None
 
     def output_format(self) -> OutputFormat | None:
         nested = self.structured_outputs

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
+from manymodal.constraints import effort
 from manymodal.constraints.patterns import tree
 from manymodal.constraints.patterns.tree import Chars, Concat, Either, Look, Node, Ranges, Repeat
 
@@ -25,6 +26,7 @@ def without_lookaround(node: Node) -> str:
     """A pattern for exactly the whole texts that `node` matches."""
     automaton = _Automaton(node)
     moves, accepting = automaton.explore()
+    effort.spend(len(moves) ** 2 * (3 + len(automaton.alphabet) // 10))
     groups = _equivalent(moves, accepting)
     start, end = -1, -2
     edges: _Edges = {(start, groups[0]): ""}
@@ -77,6 +79,7 @@ class _Automaton:
 
     def _spend(self, steps: int) -> None:
         self._steps += steps
+        effort.spend(3 * steps)
         if self._steps > _MOST_STEPS:
             raise ValueError(_TOO_INTRICATE)
 
@@ -152,6 +155,7 @@ def _equivalent(moves: list[list[int]], accepting: list[bool]) -> list[int]:
 def _eliminated(edges: _Edges, states: set[int]) -> _Edges:
     """State elimination, each time of the state whose paths copy the least text."""
     while states:
+        effort.spend(len(edges))
         entering: dict[int, dict[int, str]] = {state: {} for state in states}
         leaving: dict[int, dict[int, str]] = {state: {} for state in states}
         for (source, target), text in edges.items():

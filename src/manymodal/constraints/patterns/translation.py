@@ -1,8 +1,12 @@
 """Translates patterns. Every result has the form `^...$`, so it matches whole strings wherever it is used."""
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable
 
+from cachetools import LRUCache, cached
+
+from manymodal.constraints import effort
 from manymodal.constraints.patterns import tree
 from manymodal.constraints.patterns.automaton import without_lookaround
 from manymodal.constraints.patterns.parser import parse
@@ -10,34 +14,64 @@ from manymodal.constraints.patterns.tree import ANY_TEXT, END, START, Concat, Ei
 
 _LONGEST = 64 << 10
 _MOST_LOOKAROUNDS = 16
+_REMEMBERED_BYTES = 2 << 20
+
+_Way = Callable[[str], list[str]]
 
 
 def translate(pattern: str) -> list[str]:
     """Patterns that a string must all match. Each lookaround at an end becomes one, which keeps them small."""
-    with _naming(pattern):
-        return [_whole(part) for part in _conjuncts(parse(pattern))]
+    return _translated(pattern, _in_parts)
 
 
 def translate_exactly(pattern: str) -> str:
     """For keys, where a narrower pattern would let other keys escape its rule."""
-    with _naming(pattern):
-        return _whole(parse(pattern))
+    return _translated(pattern, _in_one)[0]
 
 
 def loosened(pattern: str) -> str:
     """A wider pattern, without the lookaround and backreferences."""
-    with _naming(pattern):
-        return f"^{tree.written(_padded(_padded(parse(pattern, loosely=True), START), END))}$"
+    return _translated(pattern, _loosely)[0]
 
 
-@contextlib.contextmanager
-def _naming(pattern: str) -> Iterator[None]:
+def _translated(pattern: str, way: _Way) -> list[str]:
     try:
         if len(pattern) > _LONGEST:
             raise ValueError(f"it is longer than {_LONGEST} characters")
-        yield
+        _, *results = _remembered(pattern, way)
+        effort.spend(sum(map(len, results)))
     except ValueError as error:
         raise ValueError(f"the pattern /{pattern[:100]}/ is not supported, since {error}") from None
+    return results
+
+
+@cached(LRUCache(_REMEMBERED_BYTES, lambda texts: 400 + sum(map(len, texts))), lock=threading.Lock())
+def _remembered(pattern: str, way: _Way) -> list[str]:
+    """An agent's tools come again every turn. The pattern leads the list, so that it counts towards the size."""
+    effort.spend(15 * len(pattern))
+    return [pattern, *way(pattern)]
+
+
+def _in_parts(pattern: str) -> list[str]:
+    main, *conditions = _conjuncts(parse(pattern))
+    return [_whole(main), *map(_condition, conditions)]
+
+
+def _condition(node: Node) -> str:
+    """As a DFA if that is short, since llguidance runs out of fuel on an intersection of several like `.*[0-9].*`."""
+    plain = _whole(node)
+    with contextlib.suppress(ValueError):
+        deterministic = f"^{without_lookaround(_padded(_padded(node, START), END))}$"
+        return deterministic if len(deterministic) < 3 * len(plain) else plain
+    return plain
+
+
+def _in_one(pattern: str) -> list[str]:
+    return [_whole(parse(pattern))]
+
+
+def _loosely(pattern: str) -> list[str]:
+    return [f"^{tree.written(_padded(_padded(parse(pattern, loosely=True), START), END))}$"]
 
 
 def _conjuncts(node: Node) -> list[Node]:
