@@ -230,7 +230,7 @@ def test_a_strict_tool_may_be_left_alone_but_is_called_correctly(api, fields):
 @pytest.mark.parametrize("opening", ["", " ", "Thought: so\n"])
 def test_a_strict_react_call_is_held_to_its_schema_however_it_opens(miniature, opening):
     family = load(miniature("qwen2")).family
-    family._native_calls = None
+    family._own_calls = None
     (request,) = ChatBody(messages=[user("Hi")], tools=[tool("weather", CITY, strict=True)]).translate()
     start = family.build_generate_kwargs(request, Prompt([9])).constraint.grammar.matcher
     for arguments, is_allowed in (('{"city": "Oslo"}', True), ('{"town": 1}', False)):

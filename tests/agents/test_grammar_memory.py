@@ -110,8 +110,19 @@ def test_a_grammar_that_grows_is_compiled_afresh_and_its_masks_stay_the_same(gra
     assert list(masks(beside, 3)) == wanted[:3]
 
 
-def test_a_grammar_that_fails_in_one_reply_still_serves_the_others(grammars, monkeypatch):
-    monkeypatch.setattr(matcher, "LIMITS", trial.LLParserLimits(step_lexer_fuel=5000))
+def test_one_dear_mask_does_not_have_its_grammar_compiled_at_every_token(grammars, compiled, monkeypatch):
+    monkeypatch.setattr(matcher, "_GROWTH_BYTES", 1)
+    monkeypatch.setattr(matcher, "_WEIGHED_EVERY_BYTES", 1)
+    own = regex(grammars, "[xy](a{300}){100}").start()
+    for token_id in b"x" + b"a" * 20:
+        assert own.consume_token(token_id)
+        own.compute_bitmask()
+    assert len(compiled) < 5
+
+
+@pytest.mark.parametrize("limit", ["step_lexer_fuel", "max_lexer_states"])
+def test_a_grammar_that_fails_in_one_reply_still_serves_the_others(grammars, monkeypatch, limit):
+    monkeypatch.setattr(matcher, "LIMITS", trial.LLParserLimits(**{limit: 5000}))
     pattern = "x(a{1000}){1001}|y[0-9]"
     failing, beside = (regex(grammars, pattern).start() for _ in range(2))
     for token_id in b"xaa":

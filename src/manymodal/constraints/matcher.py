@@ -19,10 +19,12 @@ SMALL_BYTES = 4 << 20
 _GROWTH_BYTES = 32 << 20
 _CROWDED_BYTES = 256 << 20  # of all lexers together. Past it, each may grow by only a small one's size
 _WEIGHED_EVERY_BYTES = 1 << 20
+_FEW_MASKS = 16  # a lexer that is full so soon would be so again, and each try holds up the engine
 _BYTES_A_SECOND = 16 << 20
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _PAGE_BYTES = resource.getpagesize()
 
+_FAILED = LLMatcher(LLTokenizer("byte"), "", log_level=0)  # stands in for one whose memory was given back
 _lexers: WeakSet["_Lexer"] = WeakSet()
 _lexers_lock = threading.Lock()
 
@@ -44,7 +46,7 @@ def _meter() -> int:
 
 class _Lexer:
     def __init__(self, tokenizer: LLTokenizer, source: str) -> None:
-        self.needed = self.grown = self.weighed = 0
+        self.needed = self.grown = self.weighed = self.masks = 0
         before = _meter()
         self.matcher = LLMatcher(tokenizer, source, log_level=0, limits=LIMITS)  # releases the GIL
         self.matcher.compute_bitmask()  # the dearest mask, and the first to show a grammar that leads nowhere
@@ -57,10 +59,14 @@ class _Lexer:
     def bytes(self) -> int:
         return self.needed + self.grown
 
-    def __del__(self, trim: Callable[[], None] = trim_heap) -> None:
-        if self.bytes > SMALL_BYTES:
-            del self.matcher
+    def release(self, trim: Callable[[], None] = trim_heap, failed: LLMatcher = _FAILED) -> None:
+        """The defaults are bound early, since this also runs while the interpreter ends."""
+        was_large, self.matcher = self.bytes > SMALL_BYTES, failed
+        self.needed = self.grown = 0
+        if was_large:
             trim()
+
+    __del__ = release
 
 
 class Grammar:
@@ -104,6 +110,10 @@ class Grammar:
 class Matcher:
     """The part of LLMatcher's interface that a guide needs."""
 
+    _own: LLMatcher
+    _lexer: _Lexer
+    _lexer_error: str
+
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
         self._tokens: list[int] = []
@@ -111,7 +121,7 @@ class Matcher:
 
     def compute_bitmask(self) -> bytes:
         mask = self._metered_mask()
-        if "too many states" in self._own.get_error():  # most of them are from earlier tokens and other replies
+        if self._lexer.masks > _FEW_MASKS and "too many states" in self._lexer_error:
             self._replay()
             mask = self._metered_mask()
         return mask
@@ -120,9 +130,9 @@ class Matcher:
         return self.consume_tokens([token_id])
 
     def consume_tokens(self, token_ids: list[int]) -> bool:
-        own = self._sound()
+        is_taken = self._sound().consume_tokens(token_ids)
         self._tokens += token_ids
-        if not (is_taken := own.consume_tokens(token_ids)):
+        if not is_taken:
             self._weigh()
         return is_taken
 
@@ -139,7 +149,7 @@ class Matcher:
         return self._own.is_error()
 
     def get_error(self) -> str:
-        return self._own.get_error()
+        return self._lexer_error or self._own.get_error()
 
     def _sound(self) -> LLMatcher:
         if self._lexer.is_spent and not self._own.is_error():
@@ -147,21 +157,29 @@ class Matcher:
         return self._own
 
     def _metered_mask(self) -> bytes:
-        own, lexer, before = self._sound(), self._lexer, _meter()
-        mask = own.compute_bitmask()
+        self._sound()
+        lexer, before = self._lexer, _meter()
+        mask = self._own.compute_bitmask()
         lexer.grown += _meter() - before
-        if own.is_error() or lexer.grown > lexer.weighed + _WEIGHED_EVERY_BYTES:
+        lexer.masks += 1
+        if self._own.is_error() or lexer.grown > lexer.weighed + _WEIGHED_EVERY_BYTES:
             self._weigh()
         return mask
 
     def _weigh(self) -> None:
-        self._grammar.weigh(self._lexer, has_failed=self._own.get_error().startswith("lexer error"))
+        has_failed = (error := self._own.get_error()).startswith("lexer error")
+        self._grammar.weigh(self._lexer, has_failed=has_failed)
+        if has_failed:  # at once, since the exception that follows may keep this matcher until the next collection
+            self._own, self._lexer_error = _FAILED.deep_copy(), error
+            self._lexer.release()
 
     def _replay(self) -> None:
         lexer = self._grammar.sound_lexer()
-        self._own = lexer.matcher.deep_copy()
+        self._own, self._lexer_error = lexer.matcher.deep_copy(), ""
         self._lexer = lexer  # let go of after the copy, so that the heap is trimmed once both are free
         if self._tokens:
             before = _meter()
             self._own.consume_tokens(self._tokens)
+            if not self._own.is_stopped():  # counted as growth, a dear mask would spend each new lexer at once
+                self._own.compute_bitmask()
             lexer.needed += _meter() - before
