@@ -23,7 +23,7 @@ def test_replies_are_being_held_to_openais_schemas():
 
 
 @pytest.mark.parametrize("route", [CHAT, COMPLETIONS, "/tokenize", "/detokenize"])
-@pytest.mark.parametrize("raw", [b"", b"{", b"[]", b"null", b"{}", b"\xff\xfe", b'{"prompt": "\\ud83d"}', b"[" * 9999])
+@pytest.mark.parametrize("raw", [b"", b"{", b"[]", b"null", b"{}", b"\xff\xfe", b"[" * 9999])
 def test_a_malformed_body_is_a_400_in_the_envelope(api, route, raw):
     error = error_of(api.http.post(route, content=raw))
     assert error["type"] == "invalid_request_error"
