@@ -24,6 +24,8 @@ class SpeechRequest:
     prompt: str = ""
     temperature: float = 0.0
     time_words: bool = False
+    keywords: Sequence[str] = ()
+    languages: Sequence[str] = ()  # those to detect among, if `language` is not given
     choices = 1
     preparation: ClassVar[Preparation] = "media"
 

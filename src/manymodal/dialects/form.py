@@ -13,8 +13,8 @@ class _Reader:
     def __init__(self) -> None:
         self.form: Form = {}
         self.is_whole = False
-        self._count = 0
-        self._name, self._header, self._value, self._data = "", bytearray(), bytearray(), bytearray()
+        self._disposition, self._header, self._value = b"", bytearray(), bytearray()
+        self._pieces: list[memoryview] = []
 
     def read(self, raw: bytes, boundary: bytes) -> None:
         MultipartParser(
@@ -23,7 +23,7 @@ class _Reader:
                 "on_header_field": lambda data, start, end: self._header.extend(data[start:end]),
                 "on_header_value": lambda data, start, end: self._value.extend(data[start:end]),
                 "on_header_end": self._end_header,
-                "on_part_data": lambda data, start, end: self._data.extend(memoryview(data)[start:end]),
+                "on_part_data": lambda data, start, end: self._pieces.append(memoryview(data)[start:end]),
                 "on_part_end": self._end_part,
                 "on_end": self._end,
             },
@@ -31,17 +31,15 @@ class _Reader:
 
     def _end_header(self) -> None:
         if self._header.lower() == b"content-disposition":
-            self._name = parse_options_header(bytes(self._value))[1].get(b"name", b"").decode(errors="replace")
+            self._disposition = bytes(self._value)
         self._header.clear()
         self._value.clear()
 
     def _end_part(self) -> None:
-        self._count += 1
-        if self._count > limits.FORM_FIELDS:
-            raise InvalidRequest(f"The form has more than {limits.FORM_FIELDS} fields.")
-        self.form.setdefault(self._name, []).append(bytes(self._data))
-        self._name = ""
-        self._data.clear()
+        name = parse_options_header(self._disposition)[1].get(b"name", b"").decode(errors="replace")
+        self.form.setdefault(name, []).append(b"".join(self._pieces))
+        self._disposition = b""
+        self._pieces.clear()
 
     def _end(self) -> None:
         self.is_whole = True
@@ -54,6 +52,9 @@ def read_form(raw: bytes, content_type: str) -> Form:
         raise InvalidRequest(
             "The body must be multipart/form-data with the audio in 'file', as in: curl -F file=@a.mp3"
         )
+    # Counted first, since the parser also takes its time over each one that turns out to be no boundary.
+    if raw.count(b"\r\n--" + options[b"boundary"]) > limits.FORM_FIELDS:
+        raise InvalidRequest(f"The form has more than {limits.FORM_FIELDS} fields.")
     reader = _Reader()
     try:
         reader.read(raw, options[b"boundary"])

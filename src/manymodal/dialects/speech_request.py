@@ -1,8 +1,9 @@
 """The form of POST /v1/audio/transcriptions and /v1/audio/translations."""
 
+from contextlib import suppress
 from typing import Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from manymodal.core import limits
 from manymodal.core.errors import InvalidRequest, Unsupported
@@ -10,10 +11,9 @@ from manymodal.core.speech import SpeechRequest, SpeechTask
 from manymodal.dialects.body import Body, refusal
 from manymodal.dialects.form import Form
 
-_LISTS = ("timestamp_granularities", "include")
+_LISTS = ("timestamp_granularities", "include", "keywords", "languages")
+_JSON_OBJECT = TypeAdapter(dict[str, object])
 _UNSUPPORTED = {
-    "keywords": "Put the words in 'prompt'",
-    "languages": "Send one 'language', or none to have it detected",
     "known_speaker_names": "Whisper cannot tell speakers apart",
     "known_speaker_references": "Whisper cannot tell speakers apart",
     "to_language": "Whisper translates only into English",
@@ -23,12 +23,14 @@ _UNSUPPORTED = {
 class SpeechBody(Body):
     file: bytes = Field(repr=False)
     language: str | None = None
+    languages: list[str] = []
     prompt: str = ""
+    keywords: list[str] = []
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     temperature: float = Field(0, ge=0, le=1)
     timestamp_granularities: list[Literal["segment", "word"]] = []
     include: list[Literal["logprobs"]] = []
-    chunking_strategy: Literal["auto"] = "auto"
+    chunking_strategy: Literal["auto", "server_vad"] = "auto"  # a hint: long audio is always cut at its pauses
     stream: bool = False
 
     @classmethod
@@ -41,9 +43,10 @@ class SpeechBody(Body):
                 continue
             if name in _UNSUPPORTED:
                 raise Unsupported(f"'{name}' is not supported. {_UNSUPPORTED[name]}.", name)
-            if name == "chunking_strategy" and values != [b"auto"]:
-                raise Unsupported("chunking_strategy can only be 'auto': long audio is cut at its pauses.", name)
-            if name in _LISTS:
+            if name == "chunking_strategy":
+                if key in (name, f"{name}[type]"):  # the other keys tune a detector that we do not have
+                    fields[name] = _strategy(_text(name, values[-1]))
+            elif name in _LISTS:
                 earlier = fields.get(name)
                 fields[name] = [*(earlier if isinstance(earlier, list) else ()), *(_text(name, v) for v in values)]
             elif len(values) > 1 or name in fields:
@@ -60,18 +63,29 @@ class SpeechBody(Body):
             raise refusal(error) from None
         if not body.file:
             raise InvalidRequest("file: the upload is empty.", "file")
-        if body.timestamp_granularities and body.response_format != "verbose_json":
-            reason = "timestamp_granularities needs response_format=verbose_json."
+        if sum(map(len, body.keywords)) > limits.FORM_TEXT_BYTES:
+            raise InvalidRequest(f"The keywords have over {limits.FORM_TEXT_BYTES:,} characters in all.", "keywords")
+        if "word" in body.timestamp_granularities and body.response_format != "verbose_json":
+            reason = "timestamp_granularities=word needs response_format=verbose_json."
             raise InvalidRequest(reason, "timestamp_granularities")
         if body.include and body.response_format != "json":
-            raise InvalidRequest("include=logprobs needs response_format=json.", "include")
+            raise InvalidRequest("include=logprobs needs response_format=json.", "include", "keywords", "languages")
         if body.stream and body.response_format not in ("json", "text"):
             raise Unsupported("A stream carries only text, so response_format must be json or text.", "stream")
         return body
 
     def translate(self, task: SpeechTask) -> SpeechRequest:
         time_words = "word" in self.timestamp_granularities
-        return SpeechRequest(self.file, task, self.language, self.prompt, self.temperature, time_words)
+        return SpeechRequest(
+            self.file, task, self.language, self.prompt, self.temperature, time_words, self.keywords, self.languages
+        )
+
+
+def _strategy(text: str) -> object:
+    """Some clients send the whole object as JSON."""
+    with suppress(ValueError):
+        return _JSON_OBJECT.validate_json(text).get("type")
+    return text
 
 
 def _text(name: str, value: bytes) -> str:

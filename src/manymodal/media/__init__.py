@@ -1,1 +1,1 @@
-"""Fetching and decoding of media. Everything here blocks, so it runs off the event loop."""
+"""Fetching and decoding of media. Everything here but downloading blocks, so it runs off the event loop."""

@@ -8,37 +8,38 @@ import av
 from av.container import InputContainer
 
 from manymodal.core.errors import InvalidRequest
-from manymodal.media.cut_short import is_cut_short
-from manymodal.media.images import MAX_PIXELS
+from manymodal.media.unusable import Unusable
 
 # No playlist format is here, since a playlist names other files and URLs.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,gif,ogg,wav,w64,mp3,flac,aac,aiff,caf,amr,au"
 _OPEN_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
-DECODER_OPTIONS = {"max_pixels": str(MAX_PIXELS)}
-
-
-class Unusable(Exception):
-    """Says why, in words that complete a sentence."""
+# PyAV raises IndexError for a packet of a stream that the header did not list.
+_FAULTS = (av.FFmpegError, ValueError, OSError, IndexError)
 
 
 @contextmanager
-def opened(data: bytes, where: str, kind: str) -> Iterator[InputContainer]:
-    """The file must have a stream of `kind`. Any fault in reading it becomes a 400."""
-    reason = f"the data is not a whole {kind} file in a known format"
+def refusing(where: str) -> Iterator[None]:
+    """A fault in a file becomes a 400."""
     try:
-        with av.open(
-            io.BytesIO(data), "r", options=DECODER_OPTIONS, container_options=_OPEN_OPTIONS, metadata_errors="ignore"
-        ) as container:
-            streams = getattr(container.streams, kind)
-            if not streams or streams[0].codec_context is None:
-                raise Unusable(f"the file has no {kind} stream in a known codec")
-            reason = f"the {kind} is damaged or cut short"
-            if is_cut_short(data):
-                raise Unusable(f"the {kind} file is cut short: its header promises more bytes")
-            yield container
+        yield
         return
     except Unusable as error:
         reason = str(error)
-    except (av.FFmpegError, ValueError, OSError):
-        pass
     raise InvalidRequest(f"{where}: {reason}.", where)
+
+
+@contextmanager
+def opened(file: bytes, kind: str, max_pixels: int = 1) -> Iterator[InputContainer]:
+    """It must have a stream of `kind`. To learn about its streams FFmpeg decodes frames, if they have `max_pixels`."""
+    reason = f"the data is not a whole {kind} file in a known format"
+    options = {"max_pixels": str(max_pixels)}
+    try:
+        with av.open(
+            io.BytesIO(file), "r", options=options, container_options=_OPEN_OPTIONS, metadata_errors="ignore"
+        ) as container:
+            if not any(stream.codec_context for stream in getattr(container.streams, kind)):
+                raise Unusable(f"the file has no {kind} stream in a known codec")
+            reason = f"the {kind} is damaged or cut short"
+            yield container
+    except _FAULTS:
+        raise Unusable(reason) from None

@@ -10,7 +10,8 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from manymodal.core.errors import InvalidRequest
-from manymodal.media.fetch import FetchPolicy, fetch
+from manymodal.media.downloads import bytes_of
+from manymodal.media.fetch import FetchPolicy
 
 _RECENT_BYTES = 128 << 20
 
@@ -30,7 +31,7 @@ class Prepared(Generic[Facts]):
 
 class MediaLoader:
     def __init__(self, policy: FetchPolicy) -> None:
-        self._policy = policy
+        self.policy = policy
         self._recent: LRUCache[bytes, Prepared[Any]] = LRUCache(_RECENT_BYTES, lambda prepared: prepared.nbytes)
         self._lock = threading.Lock()
 
@@ -39,7 +40,7 @@ class MediaLoader:
             self._recent.clear()
 
     def fetch(self, url: str, where: str) -> bytes:
-        return fetch(url, where, self._policy)
+        return bytes_of(url, where, self.policy)
 
     def load(
         self, urls: Sequence[str], where: str, options: object, prepare: Callable[..., tuple[Sequence[Tensor], Facts]]
@@ -49,8 +50,8 @@ class MediaLoader:
         for url in urls:  # always fetched, because a URL's content can change
             files.append(data := self.fetch(url, where))
             digest.update(hashlib.sha256(data).digest())
-            if (size := size + len(data)) > self._policy.max_bytes:
-                raise InvalidRequest(f"{where}: the frames are larger than {self._policy.max_bytes:,} bytes.", where)
+            if (size := size + len(data)) > self.policy.max_bytes:
+                raise InvalidRequest(f"{where}: the frames are larger than {self.policy.max_bytes:,} bytes.", where)
         key = digest.digest()
         with self._lock:
             if known := self._recent.get(key):

@@ -1,4 +1,4 @@
-"""One limit on all the fetching and decoding that a request causes, which also ends when its client leaves."""
+"""One limit on all the decoding that a request causes, which also ends when its client leaves."""
 
 import time
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from manymodal.core.errors import InvalidRequest
 
 SECONDS = 120
+OVERDUE = f"decoding the request's media took more than {SECONDS} s"
 
 
 class TimeLimit:
@@ -29,7 +30,11 @@ class TimeLimit:
 _current: ContextVar[TimeLimit | None] = ContextVar("time limit", default=None)
 
 
-def check_time(where: str) -> None:
+def is_overdue() -> bool:
     limit = _current.get()
-    if limit and (limit.cancelled or time.monotonic() > limit.deadline):
-        raise InvalidRequest(f"{where}: fetching and decoding the request's media took more than {SECONDS} s.", where)
+    return limit is not None and (limit.cancelled or time.monotonic() > limit.deadline)
+
+
+def check_time(where: str) -> None:
+    if is_overdue():
+        raise InvalidRequest(f"{where}: {OVERDUE}.", where)

@@ -1,7 +1,7 @@
 """The one path that every request takes: a family prepares it, and then an engine runs it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
@@ -9,14 +9,18 @@ from typing import Any
 
 from manymodal.core.notices import Notice
 from manymodal.core.prompt import Prompt
+from manymodal.core.request import Chat, Request, VideoPart
 from manymodal.core.sampling import Sampling
 from manymodal.core.tasks import Preparation, TaskRequest
 from manymodal.families.base import AnyFamily
+from manymodal.families.chat import Family
 from manymodal.loading.source import LoadedModel
+from manymodal.media.downloads import Downloads, StillDownloading
+from manymodal.media.fetch import FetchPolicy
 from manymodal.media.time_limit import TimeLimit
 from manymodal.serving.choices import merge_choices
 
-# Apart, so that slow downloads and grammars cannot keep plain text waiting.
+# Apart, so that slow media and grammars cannot keep plain text waiting.
 _THREADS: dict[Preparation, ThreadPoolExecutor] = {
     "text": ThreadPoolExecutor(8, "text input"),
     "grammar": ThreadPoolExecutor(4, "constrained input"),
@@ -28,21 +32,38 @@ Choice = tuple[Prompt, Sampling]
 
 async def prepare(family: AnyFamily, requests: Sequence[TaskRequest]) -> list[Choice]:
     """Every refusal comes from here, before any reply has begun and with no need of weights."""
-    limit = TimeLimit()
+    limit, downloads = TimeLimit(), Downloads(family.media.policy if isinstance(family, Family) else FetchPolicy())
 
     def build() -> list[Choice]:
         choices = []
         for request in requests:
-            with limit.applied():
+            with limit.applied(), downloads.applied():
                 prompt = family.build_inputs(request)
             sampling = family.build_generate_kwargs(request, prompt)
             choices += [(prompt, replace(sampling, choice=index)) for index in range(request.choices)]
         return choices
 
+    preparation = requests[0].preparation
+    urls = [url for request in requests for url in _urls(family, request)] if preparation == "media" else []
     try:
-        return await asyncio.get_running_loop().run_in_executor(_THREADS[requests[0].preparation], build)
+        while True:
+            await downloads.wait_for(urls)
+            try:
+                return await asyncio.get_running_loop().run_in_executor(_THREADS[preparation], build)
+            except StillDownloading as needed:  # the wait ended at a failure, which has turned out not to matter
+                urls = urls[urls.index(needed.url) :] if needed.url in urls else [needed.url, *urls]
     finally:
         limit.cancelled = True
+        downloads.close()
+
+
+def _urls(family: AnyFamily, request: TaskRequest) -> Iterator[str]:
+    """Those that the family is likely to ask for. Any other is downloaded when it does."""
+    if isinstance(request, Request) and isinstance(request.input, Chat):
+        for part in request.input.media:
+            if part.kind in family.input_kinds:
+                source = part.source if isinstance(part, VideoPart) else part.url
+                yield from [source] if isinstance(source, str) else source
 
 
 def notices_of(choices: Sequence[Choice]) -> tuple[Notice, ...]:

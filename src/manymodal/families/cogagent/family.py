@@ -19,7 +19,7 @@ from manymodal.families.cogagent.decoder import ChatGlm
 from manymodal.families.cogagent.encoder import MERGE, CogAgentEncoder
 from manymodal.layers.model import Architecture, MediaEncoder
 from manymodal.layers.vit import missing_activation
-from manymodal.media.images import decode_image, normalised, pixels_of
+from manymodal.media.images import decoded_image, normalised, pixels_of
 from manymodal.parsing.grounding import Size
 from manymodal.prompting.own_format import refuse_template_features
 from manymodal.tokenizing.tiktoken_file import load_tiktoken, split_pattern
@@ -146,8 +146,9 @@ class CogAgentFamily(Family):
         vision = self.config.vision_config
 
         def prepare(data: bytes) -> tuple[list[Tensor], Size]:
-            image = decode_image(data, part.where)
-            return [pixels_of(image.resize((vision.image_size,) * 2, Image.Resampling.BICUBIC))], image.size
+            # Twice the side, since the shorter one is stretched to it too.
+            with decoded_image(data, part.where, (2 * vision.image_size) ** 2) as (image, size):
+                return [pixels_of(image.resize((vision.image_size,) * 2, Image.Resampling.BICUBIC))], size
 
         picture = self.media.load([part.url], part.where, None, prepare)
         length = (vision.image_size // vision.patch_size // MERGE) ** 2 + 2

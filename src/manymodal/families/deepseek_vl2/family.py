@@ -1,7 +1,7 @@
 """DeepSeek-VL2's prompt: its own chat format, and each picture as an overview and tiles."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from manymodal.families.deepseek_vl2.boxes import read_boxes
 from manymodal.families.deepseek_vl2.config import read_config
 from manymodal.families.deepseek_vl2.encoder import DeepseekVl2Encoder
 from manymodal.layers.model import Architecture, MediaEncoder
-from manymodal.media.images import decode_image, normalised, pixels_of
+from manymodal.media.images import decoded_image, normalised, pixels_of
 from manymodal.parsing.grounding import Size
 from manymodal.prompting.own_format import refuse_template_features
 from manymodal.prompting.placeholders import NO_PLACE, Filling, Piece, fill_placeholders
@@ -32,10 +32,10 @@ _MOST_IMAGES_TILED = 2
 _TURNS = TurnRules(leading_system=True, later_system=False, repeated_roles=False, leading_assistant=False)
 
 
-def _best_canvas(size: Size, candidates: list[list[int]]) -> Size:
+def _best_canvas(size: Size, candidates: Sequence[Sequence[int]]) -> Size:
     """The one that keeps the most pixels, and of those the smallest."""
 
-    def merit(canvas: list[int]) -> tuple[int, int]:
+    def merit(canvas: Sequence[int]) -> tuple[int, int]:
         scale = min(canvas[0] / size[0], canvas[1] / size[1])
         return min(int(size[0] * scale) * int(size[1] * scale), size[0] * size[1]), -canvas[0] * canvas[1]
 
@@ -95,9 +95,9 @@ class DeepseekVl2Family(DeepseekV2Family):
         tile = (vision.image_size, vision.image_size)
 
         def prepare(data: bytes) -> tuple[list[Tensor], Size]:
-            image = decode_image(data, part.where)
-            canvas = _best_canvas(image.size, self._candidates) if tiled else tile
-            return [self._fitted(image, size) for size in (tile, canvas)], image.size
+            canvases = self._candidates if tiled else [tile]
+            with decoded_image(data, part.where, max(map(math.prod, canvases))) as (image, size):
+                return [self._fitted(image, view) for view in (tile, _best_canvas(size, canvases))], size
 
         picture = self.media.load([part.url], part.where, tiled, prepare)
         side = -(-(vision.image_size // vision.patch_size) // self.config.projector_config.downsample_ratio)

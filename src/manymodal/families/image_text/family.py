@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -14,14 +15,29 @@ from torch import Tensor
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import InvalidRequest, Unsupported
 from manymodal.core.prompt import MediaSpan, Prompt
-from manymodal.core.request import Chat
+from manymodal.core.request import Chat, ImagePart
 from manymodal.families.base import FamilyOptions
 from manymodal.families.chat import Family
 from manymodal.families.image_text.processor import load_processor
-from manymodal.media.images import decode_image
+from manymodal.media.allowance import DECODING
+from manymodal.media.images import Picture
 
 _MOST_ASPECT_RATIO = 200
 _LOW_DETAIL_SIZE = (512, 512)
+_WANTED_PIXELS = 2048 * 2048  # few processors keep more
+_ALL_PIXELS = 1 << 26  # of a request's pictures, which the processor is given together
+
+
+def _fitted(picture: Picture, part: ImagePart, most_pixels: int) -> Image.Image:
+    image, size = picture.decode()
+    if max(size) > _MOST_ASPECT_RATIO * min(size):  # processors enlarge by the short side
+        reason = f"{part.where}: one side of the image may be at most {_MOST_ASPECT_RATIO} times the other."
+        raise InvalidRequest(reason, part.where)
+    if part.sizing.low_detail:
+        image.thumbnail(_LOW_DETAIL_SIZE)
+    elif (scale := math.sqrt(most_pixels / math.prod(image.size))) < 1:
+        image.thumbnail((image.width * scale, image.height * scale))
+    return image
 
 
 class ImageTextFamily(Family):
@@ -44,18 +60,17 @@ class ImageTextFamily(Family):
         return {"default": source} if isinstance(source, str) else dict(source or super().template_sources())
 
     def build_chat(self, chat: Chat) -> Prompt:
-        digest, images = hashlib.sha256(), []
+        digest, pictures = hashlib.sha256(), []
         for part in chat.images:
-            data = self.media.fetch(part.url, part.where)
-            digest.update(hashlib.sha256(data).digest() + bytes([part.sizing.low_detail]))
-            images.append(image := decode_image(data, part.where))
-            if max(image.size) > _MOST_ASPECT_RATIO * min(image.size):  # processors enlarge by the short side
-                reason = f"{part.where}: one side of the image may be at most {_MOST_ASPECT_RATIO} times the other."
-                raise InvalidRequest(reason, part.where)
-            if part.sizing.low_detail:
-                image.thumbnail(_LOW_DETAIL_SIZE)
-        bare = self.template is None and bool(images)
-        inputs = self._process_bare(chat, images) if bare else self._process(self.render(chat), images)
+            data, is_low = self.media.fetch(part.url, part.where), part.sizing.low_detail
+            digest.update(hashlib.sha256(data).digest() + bytes([is_low]))
+            pictures.append(Picture(data, part.where, math.prod(_LOW_DETAIL_SIZE) if is_low else _WANTED_PIXELS))
+        with DECODING.reserved(sum(picture.memory for picture in pictures)):
+            is_crowded = sum(picture.pixels for picture in pictures) > _ALL_PIXELS
+            share = _ALL_PIXELS // len(pictures) if is_crowded else _ALL_PIXELS
+            images = [_fitted(picture, part, share) for picture, part in zip(pictures, chat.images, strict=True)]
+            bare = self.template is None and bool(images)
+            inputs = self._process_bare(chat, images) if bare else self._process(self.render(chat), images)
         inputs = self._restore_typed_text(inputs)
         ids = inputs.pop("input_ids")[0].tolist()
         inputs.pop("attention_mask", None)

@@ -1,6 +1,7 @@
 """Sizes pictures and video frames to whole tokens, within a budget."""
 
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from manymodal.core.errors import ContextLengthExceeded, InvalidRequest
 from manymodal.core.request import ImagePart, VideoPart
-from manymodal.media.images import decode_image, pixels_of
+from manymodal.media.images import decode_image, decoded_image, pixels_of
 from manymodal.media.loader import MediaLoader, Prepared
 from manymodal.media.video import sample_frames
 from manymodal.parsing.grounding import Size
@@ -41,8 +42,8 @@ class FrameSizer:
         bounds = self._bounds(part, self.default)
 
         def prepare(data: bytes) -> tuple[list[Tensor], Size]:
-            image = decode_image(data, part.where)
-            return [_resized(image, self._size(image, bounds, part.where))[None]], image.size
+            with decoded_image(data, part.where, bounds.most) as (image, size):
+                return [_resized(image, self._size(size, bounds, part.where))[None]], size
 
         return self.media.load([part.url], part.where, bounds, prepare)
 
@@ -61,11 +62,10 @@ class FrameSizer:
             return max(1, min(wanted, most) // self.frames_per_token) * self.frames_per_token
 
         def prepare(*files: bytes) -> tuple[list[Tensor], None]:
-            listed = ((decode_image(data, part.where), len(files)) for data in files)
-            frames = sample_frames(files[0], part.where, count_for) if is_file else listed
-            return self._in_pairs(
-                frames, bounds, budget if is_file and not part.sizing.max_pixels else None, part.where
-            ), None
+            listed = ((decode_image(data, part.where, bounds.most), len(files)) for data in files)
+            shared = budget if is_file and not part.sizing.max_pixels else None
+            with closing(sample_frames(files[0], part.where, count_for, bounds.most) if is_file else listed) as frames:
+                return self._in_pairs(frames, bounds, shared, part.where), None
 
         urls = [cast(str, part.source)] if is_file else part.source
         return self.media.load(urls, part.where, (is_file, bounds, part.sizing, part.fps, budget), prepare)
@@ -78,7 +78,8 @@ class FrameSizer:
             if size is None:
                 pairs = -(-count // self.frames_per_token)
                 share = budget * self.token_side**2 // pairs if budget else bounds.most
-                size = self._size(image, replace(bounds, most=max(bounds.least, min(bounds.most, share))), where, pairs)
+                most = max(bounds.least, min(bounds.most, share))
+                size = self._size(image.size, replace(bounds, most=most), where, pairs)
             pixels.append(_resized(image, size))
         pixels += pixels[-1:] * (-len(pixels) % self.frames_per_token)
         return list(torch.stack(pixels).split(self.frames_per_token))
@@ -96,13 +97,13 @@ class FrameSizer:
             raise InvalidRequest(f"min_pixels is above the largest size allowed, {most} pixels.", "min_pixels")
         return Bounds(asked.min_pixels or min(default.least, most), most)
 
-    def _size(self, image: Image.Image, bounds: Bounds, where: str, copies: int = 1) -> Size:
+    def _size(self, sent: Size, bounds: Bounds, where: str, copies: int = 1) -> Size:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize  # a slow import
 
         try:
-            height, width = smart_resize(image.height, image.width, self.token_side, bounds.least, bounds.most)
+            height, width = smart_resize(sent[1], sent[0], self.token_side, bounds.least, bounds.most)
         except ValueError:
-            reason = f"{where}: {image.width} x {image.height} is too thin; one side may be 200 times the other."
+            reason = f"{where}: {sent[0]} x {sent[1]} is too thin; one side may be 200 times the other."
             raise InvalidRequest(reason, where) from None
         # Refused here, before the resizing that would fill memory.
         if (tokens := copies * width * height // self.token_side**2) > self.context_length:

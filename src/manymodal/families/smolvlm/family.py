@@ -19,7 +19,7 @@ from manymodal.families.smolvlm.encoder import SmolVlmEncoder
 from manymodal.layers.llama import Llama
 from manymodal.layers.model import Architecture, MediaEncoder
 from manymodal.layers.vit import missing_activation
-from manymodal.media.images import decode_image, normalised
+from manymodal.media.images import decoded_image, normalised
 from manymodal.media.loader import Prepared
 from manymodal.prompting.placeholders import NO_PLACE, Filling, Piece, fill_placeholders
 from manymodal.weights.store import Weights
@@ -69,14 +69,15 @@ class SmolVlmFamily(Family):
 
     def _cut_into_tiles(self, part: ImagePart) -> Prepared[Grid]:
         def prepare(data: bytes) -> tuple[list[Tensor], Grid]:
-            cut = self._processor(
-                [[decode_image(data, part.where)]],
-                do_image_splitting=self._processor.do_image_splitting and not part.sizing.low_detail,
-                return_row_col_info=True,
-                do_rescale=False,
-                do_normalize=False,
-                do_pad=False,
-            )
+            with decoded_image(data, part.where, self._processor.size["longest_edge"] ** 2) as (image, _):
+                cut = self._processor(
+                    [[image]],
+                    do_image_splitting=self._processor.do_image_splitting and not part.sizing.low_detail,
+                    return_row_col_info=True,
+                    do_rescale=False,
+                    do_normalize=False,
+                    do_pad=False,
+                )
             return list(torch.from_numpy(np.stack(cut["pixel_values"][0]))), (cut["rows"][0][0], cut["cols"][0][0])
 
         return self.media.load([part.url], part.where, part.sizing, prepare)

@@ -1,6 +1,6 @@
 """Checks a request against the checkpoint, and says what the engine needs to know about it."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ import transformers
 from manymodal.backends.ops import Backend
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.engine import Engine
-from manymodal.core.errors import InvalidRequest, LoadError, Unsupported
+from manymodal.core.errors import LoadError, Unsupported
+from manymodal.core.notices import Notice
 from manymodal.core.sampling import Sampling
 from manymodal.core.speech import SpeechRequest, Transcribed
 from manymodal.core.tasks import Task
@@ -21,7 +22,7 @@ from manymodal.families.whisper.transcriber import Clip, Transcriber
 from manymodal.families.whisper.vocabulary import Vocabulary
 from manymodal.layers.audio_tower import WhisperTower
 from manymodal.layers.vit import ACTIVATIONS
-from manymodal.media.audio import measure_recording, stream_recording
+from manymodal.media.audio import read_recording
 from manymodal.media.pauses import cut_at_pauses
 from manymodal.tokenizing.tokenizer import Tokenizer
 from manymodal.weights.store import Weights
@@ -70,13 +71,20 @@ class WhisperFamily(BaseFamily[SpeechRequest, Clip, Transcribed]):
         return Description(config.max_target_positions, ("audio",), tasks)
 
     def build_inputs(self, request: SpeechRequest) -> Clip:
-        language, context = self.control.language_code(request.language), self._context(request.prompt.strip())
+        languages = self.control.language_codes(request.language, request.languages)
+        context, room = self._context(request.prompt, request.keywords), self.context_length // 2
         if request.time_words and not self._aligning_heads:
             reason = "This model cannot time words: its generation_config.json names no usable alignment_heads."
             raise Unsupported(reason, "timestamp_granularities")
-        duration = measure_recording(request.audio, "file")
-        runs = cut_at_pauses(stream_recording(request.audio, "file", RATE), RATE, self._extractor.n_samples)
-        return Clip(context, request=request, runs=runs, duration=duration, language=language)
+        recording = read_recording(request.audio, "file")
+        return Clip(
+            context[-room:],  # Whisper's own rule, since a prompt stands for the speech just before
+            notices=(Notice("truncated", "prompt"),) if len(context) > room else (),
+            request=request,
+            runs=cut_at_pauses(recording.stream(RATE), RATE, self._extractor.n_samples),
+            duration=float(recording.seconds),
+            languages=languages,
+        )
 
     def build_generate_kwargs(self, request: SpeechRequest, prompt: Clip) -> Sampling:
         """For a window's first attempt."""
@@ -99,11 +107,8 @@ class WhisperFamily(BaseFamily[SpeechRequest, Clip, Transcribed]):
             TimestampRules(control.end, control.first_timestamp, control.no_speech, suppressed, self._latest_start),
         )
 
-    def _context(self, prompt: str) -> list[int]:
-        limit, backend = self.context_length // 2, self.tokenizer.backend
+    def _context(self, prompt: str, keywords: Sequence[str]) -> list[int]:
+        text, backend = f"{', '.join(keywords)}{'.' * bool(keywords)} {prompt.strip()}".strip(), self.tokenizer.backend
         # Straight to the BPE model, which knows no control tokens and so reads their spellings as text.
-        words = backend.pre_tokenizer.pre_tokenize_str(f" {prompt}") if prompt else ()
-        ids = [token.id for word, _ in words for token in backend.model.tokenize(word)]
-        if len(ids) > limit:
-            raise InvalidRequest(f"The prompt has {len(ids)} tokens, and this model takes at most {limit}.", "prompt")
-        return ids
+        words = backend.pre_tokenizer.pre_tokenize_str(f" {text}") if text else ()
+        return [token.id for word, _ in words for token in backend.model.tokenize(word)]

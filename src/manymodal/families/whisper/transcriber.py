@@ -7,7 +7,7 @@ mistake from being copied through the rest.
 import asyncio
 import secrets
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import cast
@@ -40,7 +40,7 @@ class Clip(Prompt):
     request: SpeechRequest
     runs: Iterator[Samples]  # decoded as they are asked for
     duration: float
-    language: str | None
+    languages: Sequence[str]  # that it may be in
 
 
 class Transcriber:
@@ -48,7 +48,7 @@ class Transcriber:
         self, clip: Clip, sampling: Sampling, engine: Engine, tokenizer: Tokenizer, vocabulary: Vocabulary
     ) -> None:
         self._clip, self._engine, self._tokenizer, self._vocabulary = clip, engine, tokenizer, vocabulary
-        self._sampling, self._language = sampling, clip.language
+        self._sampling, self._language = sampling, clip.languages[0] if len(clip.languages) == 1 else None
         self._detecting = asyncio.Lock()
         self._usage = Usage()
 
@@ -123,7 +123,7 @@ class Transcriber:
         """The first window with speech decides for the clip."""
         async with self._detecting:
             if self._language is None:
-                languages = self._vocabulary.languages
+                languages = {i: code for i, code in self._vocabulary.languages.items() if code in self._clip.languages}
                 prompt = WindowPrompt([self._vocabulary.start], window=window, start_index=0, choose_among=[*languages])
                 output = await self._run(prompt, Sampling(max_tokens=1))
                 if output.no_speech_prob > _NO_SPEECH:

@@ -27,18 +27,23 @@ class Vocabulary:
             raise LoadError(f"The tokenizer lacks the token <|{name}|>.")
         return self._ids[f"<|{name}|>"]
 
-    def language_code(self, asked: str | None) -> str | None:
-        """From a code, a tag such as en-US, or an English name. None if the language is to be detected."""
-        name = (asked or "").strip().lower()
-        if name in ("", "auto"):
-            return None if self.multilingual else "en"
+    def language_codes(self, language: str | None, candidates: Sequence[str]) -> list[str]:
+        """The languages that the clip may be in."""
+        if (language or "").strip().lower() not in ("", "auto"):
+            return [self._code(language or "", "language")]
+        codes = dict.fromkeys(self._code(candidate, "languages") for candidate in candidates)
+        return list(codes or self.languages.values()) or ["en"]
+
+    def _code(self, asked: str, param: str) -> str:
+        """From a code, a tag such as en-US, or an English name."""
+        name = asked.strip().lower()
         code = TO_LANGUAGE_CODE.get(name) or name.replace("_", "-").partition("-")[0]
         code = _ISO_CODES.get(code, code)
         if not self.multilingual and code != "en":
-            raise InvalidRequest(f"This model knows only English, so language cannot be '{name[:40]}'.", "language")
+            raise InvalidRequest(f"This model knows only English, so language cannot be '{name[:40]}'.", param)
         if self.multilingual and code not in self.languages.values():
             known = ", ".join(sorted(self.languages.values()))
-            raise InvalidRequest(f"This model does not know the language '{name[:40]}'. It knows: {known}.", "language")
+            raise InvalidRequest(f"This model does not know the language '{name[:40]}'. It knows: {known}.", param)
         return code
 
     def opening(self, context: Sequence[int], language: str, task: str) -> tuple[list[int], int]:
