@@ -37,7 +37,7 @@ def test_a_phones_rotation_is_applied():
     ("make", "reason"),
     [
         (lambda: b"not a video", "not a whole video file"),
-        (lambda: video(range(50))[:1500], "not a whole video file"),
+        (lambda: video(range(50))[:1500], "cut short"),
         (lambda: video(range(200), format="matroska")[:4000], "cut short"),
         (lambda: wav(tone(1)), "no video stream"),
     ],

@@ -16,6 +16,7 @@ from manymodal.backends.choose import choose_backend
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.core.sampling import Sampling
 from manymodal.core.speech import DecoderInput, Window, WindowOutput, WindowPrompt
+from manymodal.dialects.form import read_form
 from manymodal.engines.worker import WorkerEngine, deliver
 from manymodal.loading.source import LoadedModel, ModelSource
 from manymodal.media import audio
@@ -23,6 +24,7 @@ from manymodal.media.pauses import cut_at_pauses
 from manymodal.weights.store import Weights
 from tests.support.clips import tone, wav
 from tests.support.http import error_of, serving, validate
+from tests.support.peaks import traced
 from tests.support.running import load, wait_until
 
 ROUTE, RATE = "/v1/audio/transcriptions", 16_000
@@ -72,7 +74,8 @@ class Scribe(WorkerEngine):
                 text = self.script.pop(0) if len(self.script) > 1 else self.script[0]
             ids, reason = self.family.tokenizer.encode(text), "length" if text.endswith("...") else "stop"
             scores = [-2.0 if "mumble" in text else -0.1] * len(ids)
-            deliver([(job, WindowOutput(None, None, reason, token_ids=ids, logprobs=scores, no_speech_prob=0.0))])
+            doubt = 0.8 if "beep" in text else 0.0
+            deliver([(job, WindowOutput(None, None, reason, token_ids=ids, logprobs=scores, no_speech_prob=doubt))])
         return False
 
 
@@ -198,9 +201,57 @@ def test_a_quiet_speaker_is_heard_when_the_model_says_that_more_follows(api, scr
         assert send(api, call, temperature="0.1").json()["text"] == expected
 
 
-def test_a_model_that_never_stops_is_an_error(api, scribe):
-    scribe.start("<|0.00|> la la...")
-    assert "without end" in error_of(send(api), 500)["message"]
+@pytest.mark.parametrize("temperature", ["0", "0.1"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        ["<|0.00|> la la..."],
+        ["<|0.00|> la la...", "<|0.00|> mumble<|2.00|>"],
+        ["<|0.00|> beep beep...", "<|0.00|> Thanks for watching.<|2.00|>"],
+        ["<|0.00|> beep beep beep<|2.00|>"],
+        ["<|0.00|>" + " la" * 90 + "<|2.00|>"],
+    ],
+    ids=["endless", "unlikely when warmer", "no speech", "a short loop", "more than there is time for"],
+)
+def test_a_window_that_cannot_be_mended_costs_only_itself(api, scribe, script, temperature):
+    scribe.start("<|0.00|> Hello.<|2.00|>", *script)
+    clip = np.concatenate([beeps(2), np.zeros(30 * RATE), beeps(2)])
+    assert send(api, wav(clip), language="en", temperature=temperature).json()["text"] == "Hello."
+
+
+def test_a_given_temperature_is_raised_only_to_save_a_window(api, scribe):
+    scribe.start("<|0.00|> la la...", "<|0.00|> Clear.<|2.00|>")
+    (segment,) = send(api, temperature="0.3", response_format="verbose_json").json()["segments"]
+    assert (segment["text"], segment["temperature"]) == (" Clear.", 0.4)
+
+
+@pytest.mark.parametrize("stream", ["false", "true"])
+def test_a_long_prompt_keeps_its_end_and_says_so(api, scribe, stream):
+    reply = send(api, language="en", prompt="first " * 100 + "word " * 223 + "last", stream=stream)
+    assert reply.headers["x-manymodal-truncated"] == "prompt"
+    assert scribe.prompts()[0].startswith(f"<|startofprev|>{' word' * 223} last<|startoftranscript|>")
+    assert "x-manymodal-truncated" not in send(api, prompt="word " * 224, stream=stream).headers
+
+
+@pytest.mark.parametrize(
+    "hint",
+    [
+        {"chunking_strategy": "auto"},
+        {"chunking_strategy": "server_vad"},
+        {"chunking_strategy": '{"type": "server_vad", "threshold": 0.4}'},
+        {"chunking_strategy[type]": "server_vad", "chunking_strategy[silence_duration_ms]": "300"},
+        {"timestamp_granularities[]": "segment"},
+    ],
+)
+def test_hints_are_accepted(api, scribe, hint):
+    assert send(api, **hint).json()["text"] == "Hello. A <b> tag."
+
+
+def test_keywords_join_the_prompt_and_languages_narrow_the_detection(api, scribe):
+    hints = {"keywords": ["Zeno", "Kubra"], "languages": ["fr", "de-AT"], "chunking_strategy": {"type": "server_vad"}}
+    api.sdk.audio.transcriptions.create(model="whisper", file=wav(beeps(2)), prompt="Bonjour.", **hints)
+    assert scribe.family.tokenizer.decode(scribe.jobs[0].prompt.choose_among)[0] == "<|de|><|fr|>"
+    assert scribe.prompts()[1].startswith("<|startofprev|> Zeno, Kubra. Bonjour.<|startoftranscript|><|fr|>")
 
 
 @pytest.mark.parametrize("seconds", [0.001, 29.9, 30, 30.01, 33, 60, 100])
@@ -238,14 +289,15 @@ def test_an_english_only_model(api):
         ({"data": wav(beeps(2))[:9000]}, "file"),
         ({"language": "klingon"}, "language"),
         ({"language": ["en", "fr"]}, "language"),
-        ({"prompt": "word " * 300}, "prompt"),
         ({"temperature": "1.5"}, "temperature"),
         ({"temperature": "nan"}, "temperature"),
         ({"response_format": "diarized_json"}, "response_format"),
         ({"timestamp_granularities[]": "word"}, "timestamp_granularities"),
         ({"stream": "true", "response_format": "srt"}, "stream"),
-        ({"chunking_strategy[type]": "server_vad"}, "chunking_strategy"),
-        ({"keywords[]": "fox"}, "keywords"),
+        ({"chunking_strategy[type]": "by_speaker"}, "chunking_strategy"),
+        ({"languages[]": ["en", "klingon"]}, "languages"),
+        ({"keywords[]": ["fox" * 20_000] * 2}, "keywords"),
+        ({"known_speaker_names[]": "Ada"}, "known_speaker_names"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -259,6 +311,18 @@ def test_bodies_that_are_no_whole_form(api):
     whole = httpx.Request("POST", api.url, files={"file": wav(beeps(1))})
     cut = api.http.post(ROUTE, content=whole.read()[:-20], headers={"content-type": whole.headers["content-type"]})
     assert "cut short" in error_of(cut)["message"]
+
+
+def test_a_form_costs_one_copy_of_its_file():
+    def form(content):
+        return b'--b\r\ncontent-disposition: form-data; name="file"\r\n\r\n' + content + b"\r\n--b--\r\n"
+
+    raw = form(content := bytes(4 << 20))
+    with traced() as peak:
+        assert read_form(raw, "multipart/form-data; boundary=b") == {"file": [content]}
+    assert peak() < 1.1 * len(raw)
+    with pytest.raises(manymodal.InvalidRequest, match="256 fields"):
+        read_form(form(b"\r\n--b-x" * 1000), "multipart/form-data; boundary=b")
 
 
 def test_a_client_that_leaves_stops_the_work(api, scribe):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support.clips import compressed, wav
+from tests.support.clips import compressed, tone, wav
 from tests.support.http import serving_on_demand, validate
 from tests.support.voice import RATE, speak
 
@@ -80,6 +80,16 @@ def test_words_are_timed_where_they_are_spoken_and_hiss_adds_none(api, spoken):
     assert all(a.start <= a.end <= b.start for a, b in itertools.pairwise(reply.words))
     assert reply.words[0].start == pytest.approx(40, abs=0.5)
     assert reply.words[10].start == pytest.approx(41.2 + len(spoken[0]) / RATE, abs=0.3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("temperature", [0, 0.1])
+def test_beeps_after_speech_out_of_phase_cost_nothing_and_add_nothing(api, spoken, temperature):
+    beeps = 0.6 * tone(5, 1000) * (np.arange(5 * RATE) % (RATE // 2) < 0.2 * RATE)
+    clip = np.concatenate([spoken[0], quiet(28), beeps])
+    file = wav(np.stack([clip, -clip], axis=1))
+    reply = api.sdk.audio.transcriptions.create(model="whisper", file=file, temperature=temperature)
+    assert words(reply.text) == words(SENTENCES[0])
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of OpenAI's own route

@@ -69,7 +69,7 @@ class SpeechBody(Body):
             reason = "timestamp_granularities=word needs response_format=verbose_json."
             raise InvalidRequest(reason, "timestamp_granularities")
         if body.include and body.response_format != "json":
-            raise InvalidRequest("include=logprobs needs response_format=json.", "include", "keywords", "languages")
+            raise InvalidRequest("include=logprobs needs response_format=json.", "include")
         if body.stream and body.response_format not in ("json", "text"):
             raise Unsupported("A stream carries only text, so response_format must be json or text.", "stream")
         return body

@@ -27,7 +27,7 @@ def downmix(channels: Samples, rate: int) -> Samples:
         spectra = _spectra(channel, hop)
         lost = -2 * _in_bands((total * spectra.conj()).real)
         if (is_opposed := lost > _OPPOSED * _in_bands(np.abs(total) ** 2 + np.abs(spectra) ** 2)).any():
-            turned = spectra * is_opposed.repeat(_BAND_BINS, axis=1)[:, : hop + 1]
+            turned = spectra * np.pad(is_opposed.repeat(_BAND_BINS, axis=1), [(0, 0), (0, 1)], "edge")
             change -= 2 * turned
             total -= 2 * turned
         total += spectra
@@ -48,6 +48,6 @@ def _spectra(samples: Samples, hop: int) -> NDArray[np.complexfloating]:
 
 
 def _in_bands(power: NDArray[np.floating]) -> NDArray[np.floating]:
-    bands = np.add.reduceat(power, range(0, power.shape[1], _BAND_BINS), axis=1)
+    bands = np.add.reduceat(power, range(0, power.shape[1] - 1, _BAND_BINS), axis=1)
     padded = np.pad(bands, [(_SMOOTHING_HOPS // 2,) * 2, (0, 0)])
     return sliding_window_view(padded, _SMOOTHING_HOPS, axis=0).sum(axis=2)

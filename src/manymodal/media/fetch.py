@@ -25,7 +25,7 @@ _MAX_REDIRECTS = 5
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _WEB_URL = re.compile(r"\s*https?://", re.IGNORECASE)
-_SLICE = re.compile(r".{1,65536}[^%]{0,2}", re.DOTALL)  # which never ends inside an escape
+_SLICE = re.compile(r".{1,16384}[^%]{0,2}", re.DOTALL)  # which never ends inside an escape
 # A lookup cannot be interrupted, so a slow name server would otherwise hold threads that other work needs.
 _LOOKUPS = ThreadPoolExecutor(32, "name lookup")
 

@@ -13,6 +13,8 @@ from manymodal.families.whisper.vocabulary import Vocabulary
 from manymodal.families.whisper.word_times import group_words, token_starts
 from manymodal.tokenizing.tokenizer import Tokenizer
 
+_MOST_CHARACTERS_A_SECOND = 30  # twice what is usual
+
 
 class Span(NamedTuple):
     """Text tokens, by their places in the output. Times are in frames."""
@@ -59,6 +61,17 @@ class Attempt:
     def compression_ratio(self) -> float:
         text = b"".join(piece for span in self.spans for piece in self._pieces(span)).strip()
         return len(text) / len(zlib.compress(text))
+
+    @property
+    def repeats(self) -> bool:
+        """Shows in texts that are too short to compress well."""
+        ids = [token_id for token_id in self.output.token_ids if token_id < self.vocabulary.end]
+        return 3 * len(set(ids)) <= len(ids)
+
+    def could_be_said(self, span: Span, passage: Passage) -> bool:
+        """Whether there is time in the audio for its text."""
+        seconds = passage.time(span.end or passage.frames) - passage.time(span.start)
+        return len(b"".join(self._pieces(span)).decode(errors="ignore")) <= _MOST_CHARACTERS_A_SECOND * seconds
 
     def segment(self, span: Span, passage: Passage, *, spaced: bool) -> Segment:
         pieces, time = self._pieces(span), passage.time

@@ -5,17 +5,18 @@ mistake from being copied through the rest.
 """
 
 import asyncio
+import logging
 import secrets
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import cast
 
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from manymodal.core.engine import Engine
-from manymodal.core.errors import GenerationFailed
 from manymodal.core.events import Usage
 from manymodal.core.prompt import Prompt
 from manymodal.core.sampling import Sampling
@@ -24,6 +25,8 @@ from manymodal.families.whisper.passage import RATE, Passage
 from manymodal.families.whisper.segments import Attempt
 from manymodal.families.whisper.vocabulary import Vocabulary
 from manymodal.tokenizing.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _UNSPACED_LANGUAGES = ("zh", "yue", "ja", "th", "lo", "my")
 # Whisper's own thresholds, and its ladder of temperatures.
@@ -84,7 +87,7 @@ class Transcriber:
         return self._language if self._language and self._clip.request.task == "transcription" else "en"
 
     async def _transcribe(self, passage: Passage | None, *, doubted: bool = False) -> list[Segment]:
-        """A `doubted` passage is what the model left of a window, if it is faint or the model saw no more to come."""
+        """A `doubted` passage is part of a window in which the model heard no speech, or is what it left of one."""
         if passage is None:
             return []  # given silence, Whisper makes something up
         window = Window(passage.samples)
@@ -96,22 +99,27 @@ class Transcriber:
             # Real repetition is heard rightly in shorter windows, where a warmer attempt would garble it.
             window.encoded = None
             first, second = await asyncio.to_thread(passage.halves)
-            return await self._transcribe(first) + await self._transcribe(second)
+            doubted = attempt.output.no_speech_prob > _NO_SPEECH
+            return await self._transcribe(first, doubted=doubted) + await self._transcribe(second, doubted=doubted)
         attempt = await self._best_of_warmer(attempt, window, language)
         window.encoded = None
 
-        closed = [span for span in attempt.spans if span.end is not None]
-        if not closed and attempt.ran_out:
-            raise GenerationFailed(f"The model wrote without end about the audio at {passage.time(0):.0f} s.")
-        if attempt.spans:
+        spans = attempt.spans
+        if _is_stuck(attempt):
+            spans = list(takewhile(lambda span: attempt.could_be_said(span, passage), spans))
+        closed = [span for span in spans if span.end is not None]
+        if not closed and _is_stuck(attempt):
+            log.warning("No text is given for %.1f s of a clip, on which the model repeats itself.", passage.seconds)
+            return []
+        if spans:
             self._language = self._language or language
         reached = max(closed[-1].end or 0, _FEWEST_FRAMES) if closed else passage.frames
         # Whisper sometimes stops early, whether or not it says that more follows.
         is_loud = passage.loud_seconds_from(reached) >= (0.2 if attempt.says_more_follows else 0.6)
         # What it promised and did not write may be quiet too, as the far end of a call is.
-        is_owed = attempt.says_more_follows and (attempt.ran_out or closed == attempt.spans)
+        is_owed = attempt.says_more_follows and (attempt.ran_out or closed == spans)
         has_more = is_loud or (is_owed and passage.sounding_seconds_from(reached) >= 0.6)
-        kept = closed if has_more or attempt.ran_out else attempt.spans
+        kept = closed if has_more or attempt.ran_out else spans
         spaced = self._written_language not in _UNSPACED_LANGUAGES
         segments = await asyncio.to_thread(lambda: [attempt.segment(span, passage, spaced=spaced) for span in kept])
         if has_more:
@@ -132,12 +140,16 @@ class Transcriber:
             return self._language
 
     async def _best_of_warmer(self, first: Attempt, window: Window, language: str) -> Attempt:
-        """Only a request for temperature 0 leaves the temperature to us."""
+        """A temperature that the request gave is raised only for a window that would otherwise be lost."""
+        if first.temperature and not (first.ran_out and all(span.end is None for span in first.spans)):
+            return first
         attempts = [first]
-        for temperature in () if first.temperature else _WARMER:
-            if not _is_stuck(attempts[-1]) and attempts[-1].avg_logprob >= _LOWEST_LOGPROB:
+        for temperature in (warmer for warmer in _WARMER if warmer > first.temperature):
+            if _is_sound(attempts[-1]):
                 break
             attempts.append(await self._attempt(window, language, temperature))
+        if _is_stuck(first):  # enough heat breaks any loop, but with words that nobody said
+            return attempts[-1] if _is_sound(attempts[-1]) else first
         return max(attempts, key=lambda attempt: (not attempt.ran_out, not _is_stuck(attempt), attempt.avg_logprob))
 
     async def _attempt(self, window: Window, language: str, temperature: float) -> Attempt:
@@ -158,11 +170,19 @@ class Transcriber:
 
 
 def _is_stuck(attempt: Attempt) -> bool:
+    if attempt.output.no_speech_prob > _NO_SPEECH and attempt.repeats:
+        return True
     return attempt.ran_out or attempt.compression_ratio > _HIGHEST_COMPRESSION
+
+
+def _is_sound(attempt: Attempt) -> bool:
+    return not _is_stuck(attempt) and attempt.avg_logprob >= _LOWEST_LOGPROB
 
 
 def _is_not_speech(attempt: Attempt, passage: Passage, *, doubted: bool) -> bool:
     is_unsure = attempt.avg_logprob < _LOWEST_LOGPROB
     if attempt.output.no_speech_prob > _NO_SPEECH:
-        return is_unsure or doubted or len(passage.sounding) < _FEWEST_FRAMES
+        # A model that repeats itself is sure of every token. A long window may still have speech in one half.
+        is_babble = _is_stuck(attempt) and passage.seconds < _SHORTEST_TO_HALVE_SECONDS
+        return is_unsure or is_babble or doubted or len(passage.sounding) < _FEWEST_FRAMES
     return is_unsure and doubted

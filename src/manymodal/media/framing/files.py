@@ -30,7 +30,7 @@ _SIGNATURES: dict[bytes, _Reader] = {
     rb"caff\0\x01\0\0": _samples.caf,
     rb"\.snd\0\0": _samples.au,
     rb"RIFF....AVI ": packet_files.avi,
-    rb"fLaC[\0\x80]\0\0\x22": packet_files.flac,
+    rb"fLaC[\0\x80]\0\0\x22": packet_files.bare_frames,
     rb"\0...(ftyp|moov|wide|mdat)": packet_files.mp4,
     rb"FLV\x01.\0\0\0": packet_files.flv,
     rb"GIF8[79]a": gif,
@@ -48,9 +48,7 @@ def whole_files(data: bytes) -> Iterator[bytes]:
     at = 0
     for _ in steps():
         start = _content_from(data, at)
-        if (reader := _reader_at(data, start)) is None:
-            if data.startswith(b"\xff", start):
-                packet_files.check_mp3(data, start)
+        if not (reader := _reader_at(data, start) or (data.startswith(b"\xff", start) and packet_files.bare_frames)):
             yield data[at:]
             return
         file, at = reader(data, start)

@@ -14,6 +14,7 @@ from manymodal.media.framing.reading import (
     Damaged,
     Framed,
     after_tags,
+    before_trailer,
     check_promise,
     find,
     is_stated,
@@ -39,6 +40,8 @@ _AVI_CHUNK = re.compile(rb"\d\d[a-z]{2}|ix\d\d|idx1|indx|JUNK|LIST|RIFF")
 _ASF_PROPERTIES = uuid.UUID("8cabdca1-a947-11cf-8ee4-00c00c205365").bytes_le
 _FLV_SIZE = b"\0\x08filesize\0"
 _TS_SYNC = 0x47
+# Marks too long to occur by chance, with how far into their files they are.
+_UNMISTAKABLE = {b"WAVEfmt ": 8, b"fLaC\0\0\0\x22": 0, b"fLaC\x80\0\0\x22": 0, OGG + bytes(8): 0, b"ftypM4A ": 4}
 
 
 def ogg(data: bytes, start: int) -> Framed:
@@ -199,17 +202,14 @@ def transport_stream(data: bytes, start: int) -> Framed:
     return Framed(data[start:end], end)
 
 
-def flac(data: bytes, start: int) -> Framed:
-    """Its length is stated in samples, so a cut between two frames shows only once it is decoded."""
-    end = min(find(data, b"fLaC" + flag + b"\0\0\x22", start + 4) for flag in (b"\0", b"\x80"))
-    return Framed(data[start:end], end)
-
-
-def check_mp3(data: bytes, start: int) -> None:
-    """An encoder may state the size in the first frame."""
+def bare_frames(data: bytes, start: int) -> Framed:
+    """FLAC, MP3 or AAC, which go on until another file starts. An MP3's first frame may state its size."""
     frame = data[start : start + 64]
     if (xing := max(frame.find(b"Xing"), frame.find(b"Info"))) >= 0:
         if (flags := number(frame, xing + 4, 4)) & 2:
             check_promise(data, start, number(frame, xing + (12 if flags & 1 else 8), 4))
     elif frame.startswith(b"VBRI", 36):
         check_promise(data, start, number(frame, 46, 4))
+    found = ((data.find(mark, start + offset + 1), offset) for mark, offset in _UNMISTAKABLE.items())
+    end = min((at - offset for at, offset in found if at >= 0), default=len(data))
+    return Framed(data[start : before_trailer(data, start, end)], end)

@@ -1,7 +1,8 @@
 """What the readers of every format share."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from manymodal.media.time_limit import OVERDUE, is_overdue
@@ -14,6 +15,9 @@ _PLACEHOLDER = 1_000_000_000  # a writer that cannot go back to its header leave
 _ID3V2 = re.compile(rb"ID3[\x02-\x04]\0.[\0-\x7f]{4}", re.DOTALL)
 _ID3V1_BYTES = 128
 _APE_HEADER_BYTES = 32
+_TRAILER = re.compile(rb"LIST|id3 |ID3|TAG|APETAGEX")
+_TRAILER_BYTES = 1 << 20
+_MOST_TRAILERS_TRIED = 16
 _ZEROS = re.compile(rb"\0*")
 
 
@@ -85,6 +89,12 @@ def after_tags(data: bytes, at: int) -> int:
             break
         at = end
     return at
+
+
+def before_trailer(data: bytes, start: int, end: int, skip: Callable[[bytes, int], int] = after_tags) -> int:
+    """Where content of unknown size ends. A trailer is known by leading `skip` exactly to the end."""
+    marks = islice(_TRAILER.finditer(data, max(start, end - _TRAILER_BYTES), end), _MOST_TRAILERS_TRIED)
+    return next((mark.start() for mark in marks if skip(data, mark.start()) == end), end)
 
 
 def after_zeros(data: bytes, at: int) -> int:

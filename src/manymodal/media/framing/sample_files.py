@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
 
 from manymodal.media.framing.reading import (
     CutShort,
     Framed,
     Order,
     after_zeros,
+    before_trailer,
     check_promise,
     is_stated,
     mended,
@@ -21,9 +22,6 @@ from manymodal.media.framing.reading import (
 StartsFile = Callable[[bytes, int], bool]
 
 _SCRAP_BYTES = 4096  # left over after the samples, this is too little to hold a word
-_TRAILER_BYTES = 1 << 20
-_TRAILER = re.compile(rb"LIST|id3 |ID3|TAG|APETAGEX")
-_MOST_TRAILERS_TRIED = 16
 _CHUNK_NAME = re.compile(rb"[\w ]{4}")
 
 
@@ -109,28 +107,28 @@ class SampleFiles:
         self, data: bytes, start: int, chunks: _Chunks, at: int, size: int, fields: dict[int, bytes], preamble: int = 0
     ) -> Framed:
         """For the formats in which the whole file is a chunk too."""
-        size, end = self._extent(data, start, chunks, at + chunks.header, size, preamble)
+        outer_end = start + chunks.header + chunks.size(data, start)
+        size, end = self._extent(data, start, chunks, at + chunks.header, size, preamble, outer_end)
         fields |= chunks.size_field(start, end - start - chunks.header) | chunks.size_field(at, size)
         return Framed(mended(data, start, end, fields), end)
 
     def _extent(
-        self, data: bytes, start: int, chunks: _Chunks, first: int, size: int, preamble: int = 0
+        self, data: bytes, start: int, chunks: _Chunks, first: int, size: int, preamble: int = 0, outer_end: int = 0
     ) -> tuple[int, int]:
         """The true size of the samples that begin at `first`, and the end of the file."""
         check_promise(data, first, size)
         at = first
         if is_stated(size) and size > preamble:
             at = min(first + size, len(data))
-            end = self._after_trailer(data, chunks, at)
-            if self._next_file(data, start, end) - after_zeros(data, end) <= min(_SCRAP_BYTES, size // 8):
+            end = self._after_trailer(chunks, data, at)
+            limit = self._next_file(data, start, end)
+            if limit - after_zeros(data, end) <= (0 if outer_end == limit else min(_SCRAP_BYTES, size // 8)):
                 return at - first, end
         # The size is missing, or is that of the first buffer that was written.
         end = self._next_file(data, start, at)
-        marks = _TRAILER.finditer(data, max(at, end - _TRAILER_BYTES), end)
-        places = (mark.start() for mark in islice(marks, _MOST_TRAILERS_TRIED))
-        return next((at for at in places if self._after_trailer(data, chunks, at) == end), end) - first, end
+        return before_trailer(data, at, end, partial(self._after_trailer, chunks)) - first, end
 
-    def _after_trailer(self, data: bytes, chunks: _Chunks, at: int) -> int:
+    def _after_trailer(self, chunks: _Chunks, data: bytes, at: int) -> int:
         for _ in steps():
             if self.starts_file(data, at) or not (end := tag_end(data, at) or chunks.end(data, at)) or end > len(data):
                 break
