@@ -84,7 +84,7 @@ def assert_refused(read, data, reason="cut short"):
 
 
 def cuts(data):
-    return [data[: len(data) * tenths // 10 + 21] for tenths in (3, 5, 9)]
+    return [data[: len(data) * tenths // 10 + 31] for tenths in (3, 5, 9)]
 
 
 @pytest.mark.parametrize("piped", [False, True])

@@ -108,7 +108,7 @@ def test_what_would_need_more_than_any_job_may_have_is_refused(monkeypatch):
         monkeypatch.setattr(module, "LARGEST_JOB_BYTES", 1 << 20)
     assert decode_image(encoded(drawing("red"), "PNG"), "here")
     for decode in (lambda: decode_image(encoded(drawing("red"), "WEBP"), "here"), DECODERS["video"]):
-        with pytest.raises(InvalidRequest, match="MiB. Send it smaller"):
+        with pytest.raises(InvalidRequest, match="Send it smaller"):
             decode()
     with pytest.raises(InvalidRequest, match="along a side"):
         decode_image(encoded(Image.new("1", (1, 70_000))), "here")

@@ -48,7 +48,8 @@ def whole_files(data: bytes) -> Iterator[bytes]:
     at = 0
     for _ in steps():
         start = _content_from(data, at)
-        if not (reader := _reader_at(data, start) or (data.startswith(b"\xff", start) and packet_files.bare_frames)):
+        reader = packet_files.bare_frames if data.startswith(b"\xff", start) else _reader_at(data, start)
+        if reader is None:
             yield data[at:]
             return
         file, at = reader(data, start)
