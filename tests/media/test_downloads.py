@@ -98,7 +98,19 @@ def test_a_failure_waits_for_the_downloads_before_it(api, mock):
 
 def test_what_a_model_cannot_take_is_not_downloaded(api, mock):
     assert "takes only text" in error_of(api.post(model="text", messages=showing(f"{mock.url}/picture")))["message"]
+    api.chat(
+        model="text", messages=[*showing(f"{mock.url}/hang"), {"role": "assistant", "content": "Red."}, user("Hi")]
+    )
     assert mock.seen == []
+
+
+def test_a_hanging_document_holds_no_thread_either(api, mock):
+    asked = {"model": "text", "input": [user([{"type": "input_file", "file_url": f"{mock.url}/hang"}])]}
+    with contextlib.ExitStack() as connections:
+        for _ in range(9):
+            connections.enter_context(api.open_socket("/v1/responses", **asked))
+        wait_until(lambda: len(mock.seen) == 9)
+    wait_until(lambda: len(mock.ended) == 9, seconds=10)
 
 
 def test_downloads_share_a_bound_on_memory(api, mock, monkeypatch):

@@ -9,7 +9,7 @@ from typing import Any
 
 from manymodal.core.notices import Notice
 from manymodal.core.prompt import Prompt
-from manymodal.core.request import Chat, Request, VideoPart
+from manymodal.core.request import Chat, DocumentPart, Request, VideoPart
 from manymodal.core.sampling import Sampling
 from manymodal.core.tasks import Preparation, TaskRequest
 from manymodal.families.base import AnyFamily
@@ -60,8 +60,8 @@ async def prepare(family: AnyFamily, requests: Sequence[TaskRequest]) -> list[Ch
 def _urls(family: AnyFamily, request: TaskRequest) -> Iterator[str]:
     """Those that the family is likely to ask for. Any other is downloaded when it does."""
     if isinstance(request, Request) and isinstance(request.input, Chat):
-        for part in request.input.media:
-            if part.kind in family.input_kinds:
+        for part in (part for message in request.input.messages for part in message.parts):
+            if not isinstance(part, str) and part.kind in (*family.input_kinds, DocumentPart.kind):
                 source = part.source if isinstance(part, VideoPart) else part.url
                 yield from [source] if isinstance(source, str) else source
 
