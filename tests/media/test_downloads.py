@@ -105,7 +105,7 @@ def test_what_a_model_cannot_take_is_not_downloaded(api, mock):
 
 
 def test_a_hanging_document_holds_no_thread_either(api, mock):
-    asked = {"model": "text", "input": [user([{"type": "input_file", "file_url": f"{mock.url}/hang"}])]}
+    asked = {"model": "text", "prompt": None, "input": [user([{"type": "input_file", "file_url": f"{mock.url}/hang"}])]}
     with contextlib.ExitStack() as connections:
         for _ in range(9):
             connections.enter_context(api.open_socket("/v1/responses", **asked))

@@ -10,7 +10,7 @@ from manymodal.core.errors import QueueFull
 from manymodal.media.time_limit import is_overdue
 
 SHARED_BYTES = 512 << 20
-LARGEST_JOB_BYTES = 1 << 30  # one that needs more than is shared runs alone, and one that needs more than this never
+LARGEST_JOB_BYTES = 768 << 20  # one that needs more than is shared runs alone, and one that needs more than this never
 _TRIM_AFTER_BYTES = 256 << 20
 _POLL_SECONDS = 0.1
 

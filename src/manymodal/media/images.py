@@ -25,8 +25,7 @@ ORDINARY_PIXELS = 1 << 24  # a picture up to this size reaches a model's own res
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 
 # The most bytes for each pixel that decoding was measured to take.
-_DECODER_BYTES = {"PNG": 4, "JPEG": 4, "MPO": 4, "BMP": 4, "GIF": 4, "TIFF": 8, "WEBP": 16, "AVIF": 16, "HEIF": 8}
-_DEEP_HEIF_BYTES = 21
+_DECODER_BYTES = {"PNG": 4, "JPEG": 4, "MPO": 4, "BMP": 4, "GIF": 4, "TIFF": 8, "WEBP": 16, "AVIF": 16, "HEIF": 5}
 _RESIZING_BYTES = 12  # for each pixel that a family is given
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -120,12 +119,10 @@ def _decoder_bytes(image: Image.Image) -> int:
     pixels, each = image.width * image.height, _DECODER_BYTES[image.format or "PNG"]
     if image.info.get("progressive"):  # every coefficient is kept until the last scan
         each += 2 * len(image.getbands())
-    if image.format == "HEIF" and (image.info.get("bit_depth"), image.info.get("chroma"), image.mode) != (
-        8,
-        420,
-        "RGB",
-    ):
-        each = _DEEP_HEIF_BYTES
+    if image.format == "HEIF":  # its planes, and the same again as RGB
+        bands = len(image.getbands())
+        planes = bands - (image.info.get("chroma") == 420)
+        each += (planes + bands) * (2 if image.info.get("bit_depth", 8) > 8 else 1)
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         tags = image.tag_v2
         rows = min(image.height, tags.get(TiffImagePlugin.ROWSPERSTRIP, image.height))
