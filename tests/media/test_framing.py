@@ -157,6 +157,12 @@ def test_an_aiff_whose_size_is_too_small():
     assert seconds(data[:at] + (4008).to_bytes(4) + data[at + 4 :]) == 2
 
 
+@pytest.mark.parametrize("format", ["WAV", "W64", "AIFF"])
+def test_joined_files_that_end_in_padding(format):
+    data = wav(tone(1)[1:], subtype="PCM_24", format=format)
+    assert seconds(data * 3) == pytest.approx(3, abs=0.001)
+
+
 def test_joined_files_may_differ_in_rate_and_format():
     parts = [wav(tone(1, 300, 8000), 8000), wav(tone(1, 600, 44100), 44100, format="FLAC"), wav(tone(1, 900))]
     heard = decode_audio(b"".join(parts), "here", 16000).reshape(3, 16000)

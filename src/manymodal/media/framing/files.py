@@ -22,7 +22,12 @@ def _is_tagged_frames(data: bytes, at: int) -> bool:
     return data.startswith(b"ID3", at) and data.startswith(b"\xff", after_zeros(data, after_tags(data, at)))
 
 
-_samples = SampleFiles(lambda data, at: _reader_at(data, at) is not None or _is_tagged_frames(data, at))
+def _starts_file(data: bytes, at: int) -> bool:
+    """Here, or after some padding."""
+    return bool(_reader_at(data, at) or _reader_at(data, after_zeros(data, at)) or _is_tagged_frames(data, at))
+
+
+_samples = SampleFiles(_starts_file)
 _SIGNATURES: dict[bytes, _Reader] = {
     rb"(RIFF|RIFX|RF64|BW64)....WAVE": _samples.wav,
     rb"riff\x2e\x91\xcf\x11": _samples.w64,
@@ -54,7 +59,7 @@ def whole_files(data: bytes) -> Iterator[bytes]:
             return
         file, at = reader(data, start)
         yield file
-        if not (_is_tagged_frames(data, at) or _reader_at(data, _content_from(data, at))):
+        if not (_starts_file(data, at) or _starts_file(data, after_tags(data, at))):
             at = _next_like(data, start, after_tags(data, at), reader)
         if at < 0:
             return

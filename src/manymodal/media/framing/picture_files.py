@@ -8,7 +8,7 @@ _PNG = b"\x89PNG\r\n\x1a\n"
 _ANIMATION_CHUNKS = (b"acTL", b"fcTL", b"fdAT")
 _CHECKSUM_BYTES = 8  # zlib's and the chunk's, which follow the last pixel
 _END_OF_JPEG = b"\xff\xd9"
-_READ_AHEAD_BYTES = 8  # that libjpeg wants past the last pixel
+_READ_AHEAD_BYTES = 10  # that libjpeg wants past the last pixel
 
 
 def mended_picture(data: bytes) -> bytes:
