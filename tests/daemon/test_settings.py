@@ -4,6 +4,7 @@ import pytest
 
 from manymodal.config.configure import load_settings
 from manymodal.core.errors import LoadError
+from tests.support.http import serving
 
 
 @pytest.fixture
@@ -52,6 +53,30 @@ def test_values_are_read_as_they_were_meant(config):
     assert entries == [("a", "1.10", "bfloat16", False), ("a", "no", "bfloat16", True)]
 
 
+@pytest.mark.parametrize("quotes", ["''", '""', "\u201c\u201d"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_quoted_value_stays_as_written(config, quotes, encoding):
+    key, path = " two  words ", "/my\u00a0models/\u200ba\u00a0"
+    text = f"\u200bapi_key:\u00a0{key.join(quotes)}\u00a0\r\n"
+    text += f"models:\r\n\u00a0 - {path.join(quotes)}\u200b\r\n\u00a0 - b\u200b"
+    settings = load_settings({}, config(text, encoding))
+    assert (settings.api_key, [entry.model for entry in settings.models]) == (key, [path, "b"])
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-32"])
+def test_a_file_whose_encoding_would_have_to_be_guessed_is_refused(config, encoding):
+    with pytest.raises(LoadError, match=r"not UTF-8 text, at position .* Save it as UTF-8"):
+        load_settings({}, config("models: [gr\u00f6\u00dfe]", encoding))
+
+
+@pytest.mark.parametrize("key", [" two  words ", "voil\u00e0"])
+def test_a_key_opens_the_door_as_far_as_a_header_can_carry_it(scripted_model, key):
+    with serving(scripted_model(), api_key=key) as api:
+        offers = (key.strip(), "two words", "")
+        statuses = [api.http.get("/v1/models", headers={"x-api-key": offer.encode()}).status_code for offer in offers]
+    assert statuses == [200, 401, 401]
+
+
 def test_a_models_own_setting_beats_the_files_but_not_a_flag(config):
     path = config("max_model_len: 3\nmax_num_seqs: 3\nmodels: [{model: a, max_model_len: 2, dtype: float16}]")
     settings = load_settings({"dtype": "float32"}, path)
@@ -85,6 +110,7 @@ def test_a_folder_is_looked_for_beside_the_file(config, tmp_path):
         ("models: [{model: a, pinned: yes}, b]\nmax_loaded_models: 1", "max_loaded_models: .* at least 2"),
         ("models: [a, {model: b, aliases: a}]", "both named 'a'"),
         ("models: [a]\napi_key: #abc", "line 2: api_key is empty"),
+        ("models: [a]\napi_key: ' '", "line 2: api_key: .* more than spaces"),
         ("models: [a]\napi_key: ${KEY}", "line 2: api_key: Variables are not expanded"),
         ("models: [a]\nallowed_origins: *", "in quotes"),
         ("models: [a", "not valid YAML"),

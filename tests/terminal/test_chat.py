@@ -13,6 +13,7 @@ from dataclasses import replace
 import pytest
 
 from manymodal.cli.attachments import from_bytes
+from manymodal.cli.terminal import CommandError
 from tests.support import clips, miniatures, tokenizers
 from tests.support.http import serving
 from tests.support.pictures import drawing, encoded
@@ -96,11 +97,18 @@ def test_a_base_model_is_not_the_default(manymodal, refusal, scripted_model, tmp
         ("image", lambda: encoded(drawing("red"), "TIFF")),
         ("audio", lambda: clips.compressed(clips.tone(1), 48000, "webm", "libopus")),
         ("video", lambda: clips.video([0, 90, 180])),
-        ("text", lambda: "Größe".encode("utf-16")),
+        ("text", lambda: "Größe".encode("utf-8-sig")),
     ],
 )
 def test_a_files_kind_is_read_from_its_bytes(kind, make):
     assert from_bytes("misnamed.png", make()).kind == kind
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("lines", [1, 3000])
+def test_text_in_another_encoding_is_refused_with_the_fix(encoding, lines):
+    with pytest.raises(CommandError, match="save it as UTF-8"):
+        from_bytes("notes.txt", ("Größe und Maß, 12 kg\r\n" * lines).encode(encoding))
 
 
 def test_a_conversation_outlives_ctrl_c_and_mistakes(scripted_model, tiny_vision, tmp_path):

@@ -1,7 +1,6 @@
 """Turns a file into part of a message. Its kind is read from its bytes, as the daemon will read it."""
 
 import base64
-import codecs
 import contextlib
 import io
 from dataclasses import dataclass
@@ -29,7 +28,7 @@ class Attachment:
 
 def _text_in(data: bytes) -> str | None:
     try:
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
         return None
     return None if "\0" in text or text.startswith("%PDF-") else text
@@ -68,7 +67,7 @@ def from_bytes(name: str, data: bytes) -> Attachment:
         return Attachment(name, "text", text)
     if kind := _media_kind(data):
         return Attachment(name, kind, f"data:;base64,{base64.b64encode(data).decode()}")
-    raise CommandError(f"{name} is not an image, audio, video or UTF-8 text.")
+    raise CommandError(f"{name} is not an image, audio, video or UTF-8 text. If it is text, save it as UTF-8.")
 
 
 def from_file(path: Path) -> Attachment:

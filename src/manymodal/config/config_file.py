@@ -1,21 +1,44 @@
 """Reads the YAML file as it was meant, and remembers the line of each key for error messages."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.reader import Reader, ReaderError
 
 from manymodal.core.errors import LoadError
 
 Place = tuple[str | int, ...]
 
 # What word processors and web pages put in place of spaces and quotes.
-_LOOKALIKES = str.maketrans({"\u00a0": " ", "\u200b": None})
+_ZERO_WIDTH_SPACE = "\u200b"
+_LOOKALIKES = str.maketrans({"\u00a0": " ", _ZERO_WIDTH_SPACE: None})
 _CURLY_QUOTES = ("\u201c\u201d", "\u2018\u2019")
 _MERGE = "tag:yaml.org,2002:merge"
 _MOST_VALUES = 100_000  # anchors can make a small file vast, or endless
+
+
+def _is_quoted(scalar: yaml.ScalarNode | yaml.ScalarToken) -> bool:
+    return scalar.style in ("'", '"')
+
+
+def _has_curly_quotes(value: str) -> bool:
+    return len(value) > 1 and value[0] + value[-1] in _CURLY_QUOTES
+
+
+def _without_lookalikes(text: str) -> str:
+    """What stands in quotes stays as it was written."""
+    plain, places = text.translate(_LOOKALIKES), [i for i, mark in enumerate(text) if mark != _ZERO_WIDTH_SPACE]
+    pieces, done = [], 0
+    for token in yaml.scan(plain, yaml.SafeLoader):
+        if isinstance(token, yaml.ScalarToken) and (
+            _is_quoted(token) or (token.plain and _has_curly_quotes(token.value))
+        ):
+            start, end = token.start_mark.index, token.end_mark.index
+            pieces += [plain[done:start], text[places[start] : places[end - 1] + 1]]
+            done = end
+    return "".join(pieces) + plain[done:]
 
 
 class ConfigFile:
@@ -26,7 +49,7 @@ class ConfigFile:
         self._lines: dict[Place, int] = {}
         text = self._text()
         try:
-            root = yaml.compose(text, yaml.SafeLoader)
+            root = yaml.compose(_without_lookalikes(text), yaml.SafeLoader)
             values = self._read(root, ()) if root else None
         except (yaml.YAMLError, RecursionError) as error:
             raise LoadError(self._explain(error, text)) from error
@@ -45,10 +68,10 @@ class ConfigFile:
         except OSError as error:
             raise LoadError(f"The config file {self.path} cannot be read: {error.strerror}.") from error
         try:
-            text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise LoadError(f"{self.path} is not UTF-8 text, at byte {error.start}. Save it as UTF-8.") from error
-        return text.translate(_LOOKALIKES)
+            return Reader(data).prefix(len(data)).removesuffix("\0")  # with which it marks the end
+        except ReaderError as error:
+            fault = f"is not UTF-8 text, at position {error.position}: {error.reason}"
+            raise LoadError(f"{self.path} {fault}. Save it as UTF-8, with no control characters.") from error
 
     def _explain(self, error: Exception, text: str) -> str:
         if not (mark := getattr(error, "problem_mark", None)):
@@ -56,7 +79,7 @@ class ConfigFile:
         line = [*text.splitlines(), ""][min(mark.line, len(text.splitlines()))]
         if "\t" in line:
             fix = "Use spaces, not tabs"
-        elif line.lstrip().startswith("```"):
+        elif line.lstrip("\ufeff \u00a0").startswith("```"):
             fix = "Remove the ``` lines"
         elif "*" in line:
             fix = "Put a value that starts with * in quotes"
@@ -77,7 +100,9 @@ class ConfigFile:
             raise LoadError(f"{self.locate(place)}: {place[-1] if place else 'the file'}: {fix}.")
         if node.tag.endswith(":null") and place and str(place[-1]).endswith("_key"):  # it would leave the door open
             raise LoadError(f"{self.locate(place)}: {place[-1]} is empty. Put a key that starts with # in quotes.")
-        if len(node.value) > 1 and node.value[0] + node.value[-1] in _CURLY_QUOTES:
+        if isinstance(node, yaml.ScalarNode) and _is_quoted(node):
+            return node.value
+        if _has_curly_quotes(node.value):
             return node.value[1:-1]
         return None if node.tag.endswith(":null") else node.value.strip()
 

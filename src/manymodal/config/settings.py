@@ -4,7 +4,16 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, DirectoryPath, Field, PositiveInt, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    DirectoryPath,
+    Field,
+    PositiveInt,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from manymodal.config.port_variable import DEFAULT_PORT, is_service_link
@@ -34,6 +43,13 @@ def _expanded(path: Any) -> Any:
     return Path(path).expanduser() if isinstance(path, str | Path) else path
 
 
+def _not_blank(key: str) -> str:
+    if not key.strip():
+        raise ValueError("A key must hold more than spaces")
+    return key
+
+
+Key = Annotated[str, AfterValidator(_not_blank)]
 Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
 
 
@@ -128,8 +144,8 @@ class Settings(BaseSettings, ModelSettings):
 
     host: str = "127.0.0.1"
     port: int = Field(DEFAULT_PORT, ge=0, le=65535)
-    api_key: str | None = Field(None, min_length=1, repr=False)
-    admin_key: str | None = Field(None, min_length=1, repr=False)
+    api_key: Key | None = Field(None, repr=False)
+    admin_key: Key | None = Field(None, repr=False)
     allowed_origins: Annotated[Names, NoDecode] = []
     allow_private_media: bool = False
     allowed_local_media_path: Annotated[DirectoryPath | None, BeforeValidator(_expanded)] = None
@@ -137,7 +153,9 @@ class Settings(BaseSettings, ModelSettings):
     request_timeout: Seconds = 3600
     load_timeout: Seconds = 600
     drain_timeout: Seconds = 20
+    exit_on_stall: bool = False
     response_store_bytes: Size = 256 << 20
+    response_store_file: Annotated[Path | None, BeforeValidator(_expanded)] = None
     log_format: LogFormat = "text"
     enable_log_requests: bool = False
 

@@ -15,12 +15,16 @@ from manymodal.server.playground import routes as playground
 _OPEN_PATHS = playground.PATHS | {"/health"}
 
 
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key.strip()).digest()  # a header cannot carry the spaces round its value
+
+
 def _carries(headers: Headers, key: str | None) -> bool:
     """Digests are compared, so that the time taken tells nothing, not even the key's length."""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    digests = [hashlib.sha256(text.strip().encode("latin-1")).digest() for text in offered]
-    return key is not None and any(secrets.compare_digest(d, hashlib.sha256(key.encode()).digest()) for d in digests)
+    digests = [_digest(text.encode("latin-1")) for text in offered]
+    return key is not None and any(secrets.compare_digest(digest, _digest(key.encode())) for digest in digests)
 
 
 class RequireKeys:
