@@ -1,4 +1,8 @@
-"""As much of Hugging Face's protocol as its client needs, on loopback, for one repository that is a folder."""
+"""As much of Hugging Face's protocol as its client needs, on loopback, for one repository that is a folder.
+
+Every change to the folder is a commit, to all branches. `hub.trouble(method, path)` may give a status to answer with
+instead, or DROP.
+"""
 
 import hashlib
 import json
@@ -7,22 +11,33 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+DROP = "drop the connection"
+
+
+def _hashes(files):
+    return {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
-        files = {file.relative_to(hub.folder).as_posix(): file for file in hub.folder.rglob("*") if file.is_file()}
-        hashes = {name: hashlib.sha1(file.read_bytes()).hexdigest() for name, file in sorted(files.items())}
-        commit = hashlib.sha1(str(hashes).encode()).hexdigest()
+        if trouble := hub.trouble(self.command, path):
+            return None if trouble == DROP else self.send_error(trouble)
+        found = sorted(file for file in hub.folder.rglob("*") if file.is_file())
+        files = {file.relative_to(hub.folder).as_posix(): file.read_bytes() for file in found}
+        newest = hashlib.sha1(str(_hashes(files)).encode()).hexdigest()
+        hub.commits[newest] = files
+        commit = next((step for step in path.split("/") if step in hub.commits), newest)
+        files, hashes = hub.commits[commit], _hashes(hub.commits[commit])
         status, headers = 200, {"X-Repo-Commit": commit}
         if "/tree/" in path:
-            tree = [{"type": "file", "path": n, "size": f.stat().st_size, "oid": hashes[n]} for n, f in files.items()]
+            tree = [{"type": "file", "path": n, "size": len(f), "oid": hashes[n]} for n, f in files.items()]
             body = json.dumps(tree).encode()
         elif path.startswith("/api/"):
             body = json.dumps({"id": "org/name", "sha": commit}).encode()
         else:
             name = path.split("/", 5)[5]
-            body, headers["ETag"] = files[name].read_bytes(), hashes[name]
+            body, headers["ETag"] = files[name], hashes[name]
             if wanted := self.headers.get("Range"):
                 if hub.gives_ranges:
                     first, last = map(int, wanted.removeprefix("bytes=").split("-"))
@@ -48,6 +63,7 @@ def local_hub(folder, cache, monkeypatch):
     folder.mkdir()
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.folder, hub.downloaded, hub.gives_ranges = folder, [], True
+        hub.commits, hub.trouble = {}, lambda method, path: None
         url = f"http://127.0.0.1:{hub.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         for name, value in {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": cache}.items():

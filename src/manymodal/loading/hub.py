@@ -1,17 +1,18 @@
 """Finds a checkpoint on disk, or downloads just the files that serving it needs."""
 
 import glob
+import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, get_session, hf_hub_url, snapshot_download
+from huggingface_hub import HfApi, constants, hf_hub_url, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
 
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
@@ -20,6 +21,10 @@ from manymodal.core.model_name import split_tag
 from manymodal.loading.gguf import origin as gguf_origin
 from manymodal.loading.gguf.file_names import is_gguf, matching, names_in
 from manymodal.loading.gguf.origin import NoRange
+from manymodal.loading.hub_history import History, is_commit
+from manymodal.loading.hub_retries import with_retries
+
+log = logging.getLogger(__name__)
 
 _CONFIG_FILES = ["*config.json", "modules.json"]
 _DESCRIPTION_FILES = [
@@ -35,8 +40,14 @@ _DESCRIPTION_FILES = [
     "*.tiktoken",
     "chat_template.*",
 ]
+# With the config, since huggingface_hub warns if nothing matches.
+_NAMED_TEMPLATES = ["additional_chat_templates/*.jinja", "config.json"]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _SUBFOLDERS = "*/*"  # they hold exports and training runs
+
+
+class DownloadFailed(LoadError):
+    """The cache may still do."""
 
 
 def _is_weight_file(name: str) -> bool:
@@ -81,6 +92,30 @@ class Origin:
             raise LoadError(
                 f"It is a {'folder' if self.folder else 'file'}, so it has no revisions. Leave --revision out."
             )
+        if not self._path.exists() and self._is_cut_off() and (cached := self.whole_in_cache()):
+            return cached
+        try:
+            return self._locate(config_only=config_only)
+        except DownloadFailed:
+            if cached := self.whole_in_cache():
+                return cached
+            raise
+
+    def whole_in_cache(self) -> Checkpoint | None:
+        """The newest copy of this revision that lacks nothing. It stands in for a hub that cannot be used."""
+        commits = self._cached_commits()
+        for revision in commits if self.hub == "huggingface" else [self.revision]:
+            with suppress(LoadError):
+                origin = replace(self, revision=revision, offline=True)
+                origin.fetch_weights(checkpoint := origin._locate(config_only=False))
+                if checkpoint.gguf or all((checkpoint.folder / n).is_file() for n in checkpoint.stored_weight_files()):
+                    if not self._is_offline or (commits and revision != commits[0]):
+                        at = f", at {revision}" if revision else ""
+                        log.warning("%s cannot be brought up to date. Its cached copy is used%s.", self.model, at)
+                    return checkpoint
+        return None
+
+    def _locate(self, *, config_only: bool) -> Checkpoint:
         if gguf := self._find_gguf(may_download=not config_only):
             from manymodal.loading.gguf.checkpoint import checkpoint_of  # late, since it brings in torch
 
@@ -92,18 +127,21 @@ class Origin:
                 "with PEFT's merge_and_unload, or to serve the base alone, move the adapter's files away."
             )
         if not config_only:
-            self._fetch_from_modules(checkpoint, "config.json")
+            self._at(checkpoint)._fetch_from_modules(checkpoint, "config.json")
+            self._at(checkpoint)._fetch_named_templates()
         return checkpoint
 
     def fetch_weights(self, checkpoint: Checkpoint) -> None:
         if checkpoint.gguf:
-            if not self._path.exists():
+            paths = [Path(file.name) for file in checkpoint.gguf.files.values()]
+            if not self._path.exists() and not all(path.is_absolute() and path.is_file() for path in paths):
                 checkpoint.gguf = gguf_origin.downloaded(checkpoint.gguf, self)
             return
+        origin = self._at(checkpoint)
         for single in _WEIGHT_FILES:
-            self._fetch_from_modules(checkpoint, single, unless=_WEIGHT_FILES, kinds=("Dense", "LayerNorm"))
+            origin._fetch_from_modules(checkpoint, single, unless=_WEIGHT_FILES, kinds=("Dense", "LayerNorm"))
         if not self.folder:
-            self._download_weights(checkpoint)
+            origin._download_weights(checkpoint)
         if not any((checkpoint.folder / name).is_file() for name in checkpoint.stored_weight_files()):
             raise LoadError(f"{checkpoint.folder} has no weights: {checkpoint.weight_files()[0]} is missing.")
 
@@ -124,7 +162,7 @@ class Origin:
         headers = build_hf_headers(token=self.token) | {"Range": f"bytes={offset}-{offset + count - 1}"}
         url, patience = hf_hub_url(self._place, name, revision=self.revision), constants.HF_HUB_DOWNLOAD_TIMEOUT
         try:
-            with get_session().stream("GET", url, headers=headers, timeout=patience) as reply:
+            with http_stream_backoff("GET", url, headers=headers, timeout=patience) as reply:
                 if reply.status_code == HTTPStatus.PARTIAL_CONTENT:
                     return bytearray(reply.read()), int(reply.headers["Content-Range"].rpartition("/")[2])
         except Exception as error:
@@ -138,6 +176,31 @@ class Origin:
     @property
     def _path(self) -> Path:
         return Path(self._place).expanduser()
+
+    @property
+    def _is_offline(self) -> bool:
+        return self.offline or (self.hub == "huggingface" and constants.HF_HUB_OFFLINE)
+
+    def _at(self, checkpoint: Checkpoint) -> "Origin":
+        """Held to the commit that its config came from, however the branch has moved since."""
+        return replace(self, revision=checkpoint.folder.name) if is_commit(checkpoint.folder.name) else self
+
+    def _cached_commits(self) -> list[str]:
+        with self._explained():
+            return History(self._place, self.revision).commits() if self.hub == "huggingface" else []
+
+    def _is_cut_off(self) -> bool:
+        """Asked once and briefly, and only if there is something cached to use instead."""
+        if not self._cached_commits():
+            return False
+        if self._is_offline:
+            return True
+        patience = constants.HF_HUB_ETAG_TIMEOUT
+        try:
+            HfApi().model_info(self._place, revision=self.revision, token=self.token, timeout=patience)
+        except Exception as error:
+            return not isinstance(error, RevisionNotFoundError)
+        return False
 
     def _find_gguf(self, *, may_download: bool) -> GgufModel | None:
         """None for a transformers checkpoint, which a folder or repository that has both is taken for."""
@@ -177,10 +240,18 @@ class Origin:
         for single in _WEIGHT_FILES:
             if all((checkpoint.folder / name).is_file() for name in checkpoint.weight_files(single)):
                 return
-            if self._download(checkpoint.weight_files(single)) != checkpoint.folder:
-                raise LoadError("It has changed on the hub since its config was read. Restart, or set --revision.")
+            self._download(checkpoint.weight_files(single))
             if checkpoint.has_safetensors:
                 return
+
+    def _fetch_named_templates(self) -> None:
+        try:
+            if not self.folder:
+                self._download(_NAMED_TEMPLATES, ignored=None)
+        except DownloadFailed:
+            if not self._is_offline:
+                raise
+            log.warning("The cache lacks the additional_chat_templates of %s. Pull it again.", self.model)
 
     def _fetch_from_modules(
         self, checkpoint: Checkpoint, name: str, unless: Sequence[str] = (), kinds: tuple[str, ...] = ("",)
@@ -203,17 +274,25 @@ class Origin:
         except LoadError:
             raise
         except Exception as error:
-            raise LoadError(f"{self._explain(error)}.") from error
+            is_misnamed = isinstance(error, HFValidationError | RevisionNotFoundError)
+            raise (LoadError if is_misnamed else DownloadFailed)(f"{self._explain(error)}.") from error
 
     def _from_hugging_face(self, patterns: list[str], ignored: str | None) -> str:
-        return snapshot_download(
-            self._place,
-            revision=self.revision,
-            token=self.token,
-            local_files_only=self.offline,
-            allow_patterns=patterns,
-            ignore_patterns=ignored,
-        )
+        def download() -> str:
+            return snapshot_download(
+                self._place,
+                revision=self.revision,
+                token=self.token,
+                local_files_only=self.offline,
+                allow_patterns=patterns,
+                ignore_patterns=ignored,
+            )
+
+        history = History(self._place, self.revision)
+        history.note()
+        folder = with_retries(download)
+        history.note()
+        return folder
 
     def _from_modelscope(self, patterns: list[str], ignored: str | None) -> str:
         return _modelscope().snapshot_download(
@@ -227,7 +306,7 @@ class Origin:
     def _explain(self, error: Exception) -> str:
         if isinstance(error, HFValidationError):
             return "There is no such folder, and it is not a Hugging Face model id"
-        if self.offline or (self.hub == "huggingface" and constants.HF_HUB_OFFLINE):
+        if self._is_offline:
             return "It is not a folder, nor all in the cache, and offline mode is on. Serve it once with a network"
         if isinstance(error, GatedRepoError):
             return f"It is gated. Accept its terms at huggingface.co/{self._place} and set HF_TOKEN"

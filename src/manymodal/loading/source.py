@@ -10,6 +10,7 @@ import torch
 
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.config.units import show_size
+from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.engine import Engine
 from manymodal.core.errors import InsufficientMemory, LoadError
 from manymodal.core.tasks import Task
@@ -21,7 +22,7 @@ from manymodal.loading.chat import ChatLoader
 from manymodal.loading.embedding import EmbeddingLoader
 from manymodal.loading.engine_choice import check_flags
 from manymodal.loading.gpu_check import check_gpu
-from manymodal.loading.hub import Origin
+from manymodal.loading.hub import DownloadFailed, Origin
 from manymodal.loading.loader import Loader, Plan
 from manymodal.loading.quantization_check import check_quantization, without_needless_flag
 from manymodal.loading.speech import SpeechLoader
@@ -64,32 +65,42 @@ class ModelSource:
             return None
 
     def load_family(self) -> AnyFamily:
-        entry, settings = self.entry, self._settings
         with self._explained():
-            checkpoint = self._origin.locate()
-            if checkpoint.gguf and entry.engine in ("reference", "vllm"):
-                raise LoadError(f"The {entry.engine} engine is not given GGUF files. Use --engine auto or batched.")
-            policy = FetchPolicy(settings.allow_private_media, settings.allowed_local_media_path)
-            options = FamilyOptions(
-                entry.max_model_len, policy, entry.options, entry.sampling.model_dump(exclude_none=True)
-            )
-            family = family_for(checkpoint)(checkpoint, options)
-            family.warm_up()
-            return family
+            return self._family_of(self._origin.locate())
+
+    def _family_of(self, checkpoint: Checkpoint) -> AnyFamily:
+        entry, settings = self.entry, self._settings
+        if checkpoint.gguf and entry.engine in ("reference", "vllm"):
+            raise LoadError(f"The {entry.engine} engine is not given GGUF files. Use --engine auto or batched.")
+        policy = FetchPolicy(settings.allow_private_media, settings.allowed_local_media_path)
+        options = FamilyOptions(
+            entry.max_model_len, policy, entry.options, entry.sampling.model_dump(exclude_none=True)
+        )
+        family = family_for(checkpoint)(checkpoint, options)
+        family.warm_up()
+        return family
 
     def plan(self, family: AnyFamily) -> Plan:
-        """Downloads the weights, if need be."""
+        """Downloads the weights, if need be. If that fails, the plan is for an earlier copy, with its own family."""
         with self._explained():
-            entry = without_needless_flag(family.checkpoint, self.entry)
-            device = hardware.choose_device(entry.device)
-            if isinstance(family, Family):
-                check_flags(family, entry, device)
-                check_quantization(family, entry, device)
-            elif "quantization_config" in family.checkpoint.config:
-                raise LoadError("Quantized speech and embedding checkpoints are not supported.")
-            self._origin.fetch_weights(family.checkpoint)
-            loader = _LOADERS[family.tasks[0]](family, entry, self._settings, device)
-            return Plan(loader, loader.measure())
+            try:
+                return self._plan(family)
+            except DownloadFailed:
+                if cached := self._origin.whole_in_cache():
+                    return self._plan(self._family_of(cached))
+                raise
+
+    def _plan(self, family: AnyFamily) -> Plan:
+        entry = without_needless_flag(family.checkpoint, self.entry)
+        device = hardware.choose_device(entry.device)
+        if isinstance(family, Family):
+            check_flags(family, entry, device)
+            check_quantization(family, entry, device)
+        elif "quantization_config" in family.checkpoint.config:
+            raise LoadError("Quantized speech and embedding checkpoints are not supported.")
+        self._origin.fetch_weights(family.checkpoint)
+        loader = _LOADERS[family.tasks[0]](family, entry, self._settings, device)
+        return Plan(loader, loader.measure())
 
     def load(self, plan: Plan) -> LoadedModel:
         name, footprint, device = self.entry.served_name, plan.footprint, torch.device(plan.footprint.device)
