@@ -1,7 +1,7 @@
 """The response to any request that generates, streamed or whole, which ends when its client leaves."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing
 from typing import Any
 
@@ -45,12 +45,15 @@ class GenerationResponse(Response):
         reply: ReplyTo[Any],
         *,
         stream: bool,
+        before_closing: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
+        """The reply's end is held back until `before_closing` has returned."""
         super().__init__()
         self._catalog = catalog
         self._hosted = hosted
         self._requests = requests
         self._reply = reply
+        self._before_closing = before_closing
         self._outbox = Outbox() if stream else None
         self._reply_headers = dict(reply.headers)
         self._response: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
@@ -75,6 +78,8 @@ class GenerationResponse(Response):
     async def _work(self, scope: Scope) -> None:
         try:
             await self._generate_in_time(scope)
+            if self._before_closing:
+                await self._before_closing()
             if self._outbox:
                 self._outbox.put(self._reply.closing())
             else:

@@ -1,50 +1,134 @@
-"""Finished responses, kept in memory. The least recently used go first."""
+"""Finished responses and their conversations, kept as the API's own JSON. The least recently used go first."""
 
+import asyncio
 import json
-from collections.abc import Sequence
-from typing import NamedTuple
+import logging
+import sqlite3
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+from weakref import WeakValueDictionary
 
-from cachetools import LRUCache
-
-from manymodal.core.errors import NotFound
+from manymodal.core import limits
+from manymodal.core.errors import InvalidRequest, NotFound, PreviousResponseNotFound
 from manymodal.dialects.reply import Json
 from manymodal.dialects.responses.items import Item
+from manymodal.dialects.responses.store_file import digest_of
+from manymodal.dialects.responses.store_tables import StoreTables
 
-_BYTES_AN_ITEM = 4096  # the objects around its text
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_SETTINGS = ("instructions", "tools", "tool_choice", "text", "metadata")
+_WORTH_SHARING = 256  # bytes
+_BRACKETS = 500_000  # in a conversation, since parsing a small object takes a hundred times its bytes
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
-class Stored(NamedTuple):
-    response: Json
-    conversation: tuple[Item, ...]  # all of it, so that no response needs an earlier one to be kept
-    size: int
+def _written(item: Item) -> bytes:
+    """As a client could send it."""
+    return item.model_dump_json(exclude_unset=True, by_alias=True).encode()
 
 
-def weight(items: Sequence[Item]) -> int:
-    return sum(len(item.model_dump_json(exclude_defaults=True)) + _BYTES_AN_ITEM for item in items)
+def _missing(response_id: str) -> str:
+    reason = "It never existed, was not stored, was deleted, or made way for newer ones"
+    return f"There is no response '{response_id[:100]}'. {reason}."
+
+
+def _check_length(count: int, limit: int, things: str) -> None:
+    if count > limit:
+        raise InvalidRequest(f"That conversation has over {limit} {things}. Start a new one.", "previous_response_id")
 
 
 class ResponseStore:
-    def __init__(self, capacity: int) -> None:
-        self._responses: LRUCache[str, Stored] = LRUCache(capacity, getsizeof=lambda stored: stored.size)
+    def __init__(self, capacity: int, path: Path | None = None) -> None:
+        self._tables = StoreTables(capacity, path)
+        self._thread = ThreadPoolExecutor(1, "response store")
+        # So that many small requests which continue one large conversation do not each hold a copy.
+        self._in_use: WeakValueDictionary[bytes, Item] = WeakValueDictionary()
 
-    def put(self, response: Json, conversation: Sequence[Item], size: int) -> bool:
-        """False if it is larger than the whole store. `size` is the conversation's `weight`."""
-        size += len(json.dumps(response))
-        if fits := size <= self._responses.maxsize:
-            self._responses[response["id"]] = Stored(response, tuple(conversation), size)
-        return fits
+    async def put(self, response: Json, conversation: Sequence[Item]) -> bool:
+        """`conversation` is all that came before its output. False if it could not be kept."""
 
-    def get(self, response_id: str) -> Stored:
-        if response_id not in self._responses:
-            reason = "It never existed, was not stored, was deleted, or made way for newer ones"
-            raise NotFound(f"There is no response '{response_id[:100]}'. {reason}.", "response_id")
-        return self._responses[response_id]
+        def write() -> bool:
+            fields = {name: _encode(response[name]).encode() for name in _SETTINGS if name in response}
+            settings = {name: value for name, value in fields.items() if len(value) >= _WORTH_SHARING}
+            rest = _encode({name: value for name, value in response.items() if name not in settings}).encode()
+            items = [*conversation, *map(Item.model_validate, response["output"])]
+            return self._tables.add(response["id"], rest, settings, list(map(_written, items)))
 
-    def delete(self, response_id: str) -> None:
-        self.get(response_id)
-        del self._responses[response_id]
+        try:
+            return await self._run(write)
+        except sqlite3.Error as error:  # a full disk should not cost the client its answer
+            log.error("The response %s could not be stored: %s.", response["id"], error)
+            return False
 
-    def item(self, item_id: str) -> Item | None:
-        """An output item's id holds that of its response."""
-        stored = self._responses.get("resp_" + item_id.partition("_")[2].partition("_")[0])
-        return next((item for item in reversed(stored.conversation) if item.id == item_id), None) if stored else None
+    async def get(self, response_id: str) -> bytes:
+        if (response := await self._read(lambda: self._tables.response(response_id))) is None:
+            raise NotFound(_missing(response_id), "response_id")
+        return response
+
+    async def delete(self, response_id: str) -> None:
+        if not await self._run(lambda: self._tables.delete(response_id)):
+            raise NotFound(_missing(response_id), "response_id")
+
+    async def conversation(self, response_id: str) -> list[Item]:
+        """With that response's output last. It is held to the limits on a request that sends it whole."""
+        return await self._read(lambda: self._conversation(response_id))
+
+    async def resolved(self, items: Sequence[Item]) -> list[Item]:
+        """With each reference replaced by the output item that it names."""
+        return await self._read(lambda: self._resolved(items))
+
+    async def close(self) -> None:
+        await self._run(self._tables.close)
+        self._thread.shutdown()
+
+    async def _run(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    async def _read(self, work: Callable[[], T]) -> T:
+        return await self._run(self._tables.reading()(work))
+
+    def _item(self, content: bytes) -> Item:
+        if (item := self._in_use.get(digest := digest_of(content))) is None:
+            item = self._in_use[digest] = Item.model_validate_json(content)
+        return item
+
+    def _conversation(self, response_id: str) -> list[Item]:
+        if (digests := self._tables.conversation(response_id, limits.MESSAGES + 1)) is None:
+            raise PreviousResponseNotFound(_missing(response_id), "previous_response_id")
+        _check_length(len(digests), limits.MESSAGES, "items")
+        items, brackets, parts = [], 0, 0
+        for content in map(self._tables.piece, digests):
+            _check_length(
+                brackets := brackets + content.count(b"{") + content.count(b"["), _BRACKETS, "opening brackets"
+            )
+            items.append(item := self._item(content))
+            parts += sum(len(value) for _, value in item if isinstance(value, list))
+            _check_length(parts, limits.PARTS, "parts")
+        return items
+
+    def _resolved(self, items: Sequence[Item]) -> list[Item]:
+        @cache
+        def output_of(response_id: str) -> dict[str, bytes]:
+            response = self._tables.response(response_id, with_settings=False)
+            output = json.loads(response)["output"] if response else ()
+            return {item["id"]: _written(Item.model_validate(item)) for item in output}
+
+        resolved, size = list(items), 0
+        for index, item in enumerate(items):
+            if not item.is_reference:
+                continue
+            name, where = item.id or "", f"input[{index}]"
+            # An output item's id holds that of its response.
+            if not (content := output_of("resp_" + name.partition("_")[2].partition("_")[0]).get(name)):
+                raise InvalidRequest(f"{where} refers to an item that is not stored.", where)
+            if (size := size + len(content)) > limits.BODY_BYTES:
+                raise InvalidRequest(f"The items referred to are over {limits.BODY_BYTES >> 20} MiB in all.", where)
+            resolved[index] = self._item(content)
+        return resolved

@@ -1,7 +1,9 @@
 """The four APIs that generate text: chat, completions, Responses and Messages."""
 
+import asyncio
+
 from fastapi import APIRouter, Request
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response
 
 from manymodal.core.errors import ContextLengthExceeded
 from manymodal.dialects.chat_reply import ChatReply
@@ -12,11 +14,17 @@ from manymodal.dialects.messages.request import CountTokensBody, MessagesBody
 from manymodal.dialects.reply import Json
 from manymodal.dialects.responses.reply import ResponsesReply
 from manymodal.dialects.responses.request import ResponsesBody
+from manymodal.dialects.responses.store import ResponseStore
 from manymodal.server.api.shared import catalog_of, find_model, generation
 from manymodal.server.bodies import documented, in_proportion, read_body
+from manymodal.server.generation import GenerationResponse
 from manymodal.serving.pipeline import prepare
 
 router = APIRouter()
+
+
+def _store_of(request: Request) -> ResponseStore:
+    return request.app.state.responses
 
 
 @router.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
@@ -38,21 +46,32 @@ async def completions(request: Request) -> Response:
 @router.post("/v1/responses", openapi_extra=documented(ResponsesBody))
 async def create_response(request: Request) -> Response:
     body = await read_body(request, ResponsesBody)
-    hosted, store = find_model(request, body.model), request.app.state.responses
-    earlier = body.recall(store)
-    exchange = await in_proportion(request, lambda: body.translate(*earlier))
-    reply = ResponsesReply(body, exchange, body.model or hosted.name, store)
-    return generation(request, hosted, [exchange.request], reply, stream=body.stream)
+    hosted, store = find_model(request, body.model), _store_of(request)
+    if has_references := any(item.is_reference for item in body.input):
+        body.input = await store.resolved(body.input)
+    earlier = await store.conversation(body.previous_response_id) if body.previous_response_id else []
+    if earlier or has_references:  # which a small body says nothing of
+        exchange = await asyncio.to_thread(body.translate, earlier)
+    else:
+        exchange = await in_proportion(request, lambda: body.translate([]))
+    reply = ResponsesReply(body, exchange, body.model or hosted.name)
+
+    async def keep() -> None:
+        if body.store and not await store.put(reply.whole(), exchange.conversation):
+            reply.mark_unstored()
+
+    catalog, requests = catalog_of(request), [exchange.request]
+    return GenerationResponse(catalog, hosted, requests, reply, stream=body.stream, before_closing=keep)
 
 
 @router.get("/v1/responses/{response_id}")
 async def retrieve_response(request: Request, response_id: str) -> Response:
-    return JSONResponse(request.app.state.responses.get(response_id).response)
+    return Response(await _store_of(request).get(response_id), media_type="application/json")
 
 
 @router.delete("/v1/responses/{response_id}")
 async def delete_response(request: Request, response_id: str) -> Json:
-    request.app.state.responses.delete(response_id)
+    await _store_of(request).delete(response_id)
     return {"id": response_id, "object": "response", "deleted": True}
 
 
