@@ -33,6 +33,7 @@ ENV PATH=/opt/manymodal/bin:$PATH \
     HF_HOME=/cache/huggingface \
     MODELSCOPE_CACHE=/cache/modelscope \
     TORCHINDUCTOR_CACHE_DIR=/cache/torchinductor \
+    MANYMODAL_EXIT_ON_STALL=1 \
     MANYMODAL_HOST=0.0.0.0 \
     MANYMODAL_PORT=8000
 COPY docker/healthcheck.py /opt/healthcheck.py

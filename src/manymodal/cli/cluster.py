@@ -14,6 +14,9 @@ from manymodal.cluster.local_ray import keep_ray_local, quiet_home
 from manymodal.config.settings import Settings
 from manymodal.core.errors import LoadError
 from manymodal.core.model_name import found_in
+from manymodal.server.logs import log_beside_others
+
+log = logging.getLogger(__name__)
 
 _APPLICATION = "manymodal"
 
@@ -28,15 +31,20 @@ def run_cluster(settings: Settings, address: str | None) -> None:
     for entry in settings.models:  # replicas do not run in this folder
         if found := found_in(Path.cwd(), entry.model):
             entry.name, entry.model = entry.served_name, found
+    if settings.response_store_file:
+        settings.response_store_file = settings.response_store_file.absolute()
     if address is None:
         _check_own_gpu(settings)
     with contextlib.ExitStack() as cleanup:
         _connect(address, cleanup)
         interrupt_at_signals()  # Ray has put in a handler of its own
-        with contextlib.suppress(KeyboardInterrupt):
+        try:
             _serve(settings, port, cleanup)
             print(f"\nmanymodal is serving at {url_of(settings.host, port)}\n", flush=True)
             threading.Event().wait()
+        except KeyboardInterrupt as signal:
+            log_beside_others(settings.log_format)
+            log.info("Shutting down at %s. Running requests have %g s to finish.", signal, settings.drain_timeout)
 
 
 def _check_own_gpu(settings: Settings) -> None:

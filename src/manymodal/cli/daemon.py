@@ -2,18 +2,19 @@
 
 import asyncio
 import gc
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from manymodal.cli.address import bind, listen
-from manymodal.cli.signals import exit_at_signals
+from manymodal.cli.signals import at_hangup, exit_at_signals
 from manymodal.config.settings import Settings
 from manymodal.server.logs import adopt_library_logs, log_in_the_background, start_logging
 
 
-def run_daemon(settings: Settings) -> bool:
-    """False if there was nothing to serve, in which case the log says why."""
+def run_daemon(settings: Settings) -> None:
+    """Returns only if there is nothing to serve, in which case the log says why."""
     start_logging(settings.log_format)
     # The port comes first, so that a busy one fails before the slow imports and downloads.
     with bind(settings.host, settings.port) as listener:
@@ -34,13 +35,14 @@ def run_daemon(settings: Settings) -> bool:
         sys.setswitchinterval(0.0005)
         try:
             if not asyncio.run(catalog.preload()):
-                return False
+                return
             exit_at_signals(status=0)  # uvicorn takes them over, and raises them again once it has drained
+            at_hangup(server.drain)
             listen(listener)
             announce(catalog, listener.getsockname()[1])
             log_in_the_background()
             server.run([listener])
-            return True
+            os._exit(1 if server.has_stalled else 0)  # an orderly exit would wait for a thread that is stuck
         finally:
             catalog.close()
 

@@ -76,8 +76,13 @@ def read_flags(
     stall_timeout: Annotated[
         str | None, Option(help="Time without progress before a model's requests fail. [default: 10m]")
     ] = None,
-    response_store_bytes: Annotated[
-        str | None, Option(help="Memory for stored /v1/responses. [default: 256MiB]")
+    exit_on_stall: Annotated[
+        bool | None,
+        Option("--exit-on-stall/--no-exit-on-stall", help="Exit with status 1 after --stall-timeout, to be restarted."),
+    ] = None,
+    response_store_bytes: Annotated[str | None, Option(help="Room for stored /v1/responses. [default: 256MiB]")] = None,
+    response_store_file: Annotated[
+        Path | None, Option(help="An SQLite file that keeps stored responses across restarts. [default: memory]")
     ] = None,
     log_format: Annotated[LogFormat | None, Option(help="[default: text]")] = None,
     enable_log_requests: Annotated[

@@ -61,8 +61,8 @@ def serve(**flags: Any) -> None:
     from manymodal.cli.daemon import run_daemon
 
     with _errors_in_one_line():
-        if not run_daemon(read_flags(**flags)):
-            raise typer.Exit(1)
+        run_daemon(read_flags(**flags))
+    raise typer.Exit(1)
 
 
 @app.command()

@@ -1,13 +1,16 @@
-"""What SIGTERM and Ctrl-C do, also to a container's first process."""
+"""What SIGTERM, SIGHUP and Ctrl-C do, also to a container's first process."""
 
 import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# nohup starts a process with SIGHUP ignored, and so it stays.
+_HANGUP = (signal.SIGHUP,) if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else ()
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_HANGUP)
 
 
 def exit_at_signals(status: int | None = None) -> None:
@@ -24,10 +27,19 @@ def exit_at_signals(status: int | None = None) -> None:
         signal.signal(number, leave if os.getpid() == 1 else signal.SIG_DFL)
 
 
+def at_hangup(handler: Callable[[int, FrameType | None], None]) -> None:
+    for number in _HANGUP:
+        signal.signal(number, handler)
+
+
 def interrupt_at_signals() -> None:
-    """With a KeyboardInterrupt, where there is something to clean up."""
+    """With a KeyboardInterrupt that holds the signal's name, where there is something to clean up."""
+
+    def interrupt(number: int, frame: object) -> None:
+        raise KeyboardInterrupt(signal.Signals(number).name)
+
     for number in _STOP_SIGNALS:
-        signal.signal(number, signal.default_int_handler)
+        signal.signal(number, interrupt)
 
 
 @contextmanager

@@ -88,12 +88,15 @@ def application(settings: Settings) -> serve.Application:
     entries = cluster_entries(settings)
     everyone = [entry for entry in entries for _ in range(entry.most_replicas)]
     handles = {entry.served_name: _deployment(i, entry, settings, everyone) for i, entry in enumerate(entries)}
+    # So that the routes find the file again when Ray restarts them.
+    place = {"resources": {"node:__internal_head__": 0.001}} if settings.response_store_file else {}
     return serve.deployment(
         Routes,
         name="routes",
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options={"num_cpus": 0, **place},
         max_ongoing_requests=1024 + sum(entry.max_num_queued_reqs for entry in entries),  # so our own 429 comes first
         graceful_shutdown_timeout_s=settings.drain_timeout,
+        max_constructor_retry_count=3,
         logging_config=QUIET,
     ).bind(settings, handles)
 

@@ -4,12 +4,14 @@ import contextlib
 import json
 import logging
 import queue
+import time
 from datetime import UTC, datetime
 from logging.handlers import QueueHandler, QueueListener
 
 from manymodal.config.setting_values import LogFormat
 
-_LINES_HELD = 10_000
+_CHARACTERS_HELD = 4 << 20
+_FLUSH_SECONDS = 1
 
 
 class _JsonFormatter(logging.Formatter):
@@ -21,7 +23,27 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(line)
 
 
+class _Backlog(queue.Queue[logging.LogRecord]):
+    """Measured in characters, since a line may hold a request's body."""
+
+    _characters = 0
+
+    def _qsize(self) -> int:
+        return self._characters
+
+    def _put(self, item: logging.LogRecord) -> None:
+        self._characters += len(item.msg) + 1
+        super()._put(item)
+
+    def _get(self) -> logging.LogRecord:
+        item = super()._get()
+        self._characters -= len(item.msg) + 1
+        return item
+
+
 class _DroppingHandler(QueueHandler):
+    queue: _Backlog
+
     def enqueue(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(queue.Full):
             super().enqueue(record)
@@ -59,8 +81,16 @@ def adopt_library_logs(log_format: LogFormat) -> None:
 
 def log_in_the_background() -> None:
     """From here on, a reader of the log that stops costs lines rather than stalling the server."""
-    root, lines = logging.getLogger(), queue.Queue[logging.LogRecord](_LINES_HELD)
+    root, lines = logging.getLogger(), _Backlog(_CHARACTERS_HELD)
     handler = _DroppingHandler(lines)
     handler.setFormatter(root.handlers[0].formatter)
     root.handlers = [handler]
     QueueListener(lines, logging.StreamHandler()).start()
+
+
+def flush_log() -> None:
+    """Before an exit. It does not wait long for a reader that has stopped."""
+    deadline = time.monotonic() + _FLUSH_SECONDS
+    for handler in logging.getLogger().handlers:
+        while isinstance(handler, _DroppingHandler) and handler.queue.unfinished_tasks and time.monotonic() < deadline:
+            time.sleep(0.01)

@@ -17,7 +17,7 @@ from manymodal.core.events import Usage
 log = logging.getLogger(__name__)
 
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_PROBES = ("/health", "/ready", "/metrics")
+PROBES = ("/health", "/ready", "/metrics")
 _CLIENT_LEFT = 499
 
 
@@ -85,7 +85,7 @@ class KeepRecords:
             self._log(scope, record)
 
     def _log(self, scope: Scope, record: Record) -> None:
-        if scope["path"] in _PROBES and record.status == 200:
+        if scope["path"] in PROBES and record.status == 200:
             return
         fields: dict[str, Any] = {"id": record.id, "method": scope["method"], "path": scope["path"][:200]}
         fields |= {"status": record.status, "seconds": round(time.monotonic() - record.started, 3)}
