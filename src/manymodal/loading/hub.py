@@ -186,8 +186,9 @@ class Origin:
         return replace(self, revision=checkpoint.folder.name) if is_commit(checkpoint.folder.name) else self
 
     def _cached_commits(self) -> list[str]:
-        with self._explained():
+        with suppress(HFValidationError):  # which has a better message elsewhere
             return History(self._place, self.revision).commits() if self.hub == "huggingface" else []
+        return []
 
     def _is_cut_off(self) -> bool:
         """Asked once and briefly, and only if there is something cached to use instead."""
