@@ -82,12 +82,21 @@ def test_dribbling_does_not_put_the_deadline_off(scripted_model, monkeypatch, co
         (HEALTH[:-2] + b"X: a\r\n" * connections.HEADERS + b"\r\n", 431),
         (b"POST /tokenize HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n" + b"X: a\r\n" * 300, 431),
         (b"Hello?\r\n\r\n", 400),
+        (b"CONNECT x:1 HTTP/1.1\r\n\r\n", 400),
     ],
-    ids=["largest", "long header", "long URL", "many headers", "many trailers", "not HTTP"],
+    ids=["largest", "long header", "long URL", "many headers", "many trailers", "not HTTP", "tunnel"],
 )
 def test_a_head_has_a_size(scripted, connect, sent, status):
     got, body = reply_on(connect(scripted, sent))
     assert (got, "error" in body) == (status, status != 200)
+
+
+def test_an_offer_to_upgrade_is_passed_over_and_the_body_read(scripted):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAEAAEAA"}
+    body = json.dumps({"prompt": "Hello " * 20_000}).encode()
+    plain = scripted.http.post("/tokenize", content=body).json()
+    for content in (body, iter([body])):
+        assert scripted.http.post("/tokenize", content=content, headers=offer).json()["tokens"] == plain["tokens"]
 
 
 def test_requests_sent_ahead_are_answered_but_do_not_pile_up(scripted, connect):

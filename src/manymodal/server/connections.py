@@ -9,6 +9,7 @@ import time
 from collections import deque
 from typing import Any
 
+import httptools
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
@@ -143,7 +144,13 @@ class Connection(HttpToolsProtocol):
             room = HEAD_BYTES - self._head_bytes
             piece, data = data[:room], data[room:]
             self._head_bytes += len(piece)
-            super().data_received(piece)
+            try:
+                self.parser.feed_data(piece)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._head_without_upgrade() + piece[upgrade.args[0] :] + data
+                self._head_bytes = 0
+            except httptools.HttpParserError:  # or one of the methods below has stopped the parser
+                self._refuse(self._refusal or InvalidRequest("The request is not valid HTTP/1.1."))
             if self._head_bytes >= HEAD_BYTES:
                 self._refuse(HeadTooLarge(f"The request's URL and headers are larger than {HEAD_BYTES >> 10} KiB."))
 
@@ -154,8 +161,10 @@ class Connection(HttpToolsProtocol):
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
-        if len(self._unanswered) >= PIPELINED_REQUESTS:
-            raise InvalidRequest("Too many requests were sent ahead of their replies.")
+        if len(self._unanswered) >= PIPELINED_REQUESTS or self.parser.get_method() == b"CONNECT":
+            raise InvalidRequest("This connection cannot go on.")
+        if self.parser.should_upgrade():
+            return
         super().on_headers_complete()
         self.flow.resume_reading()  # or a client that has sent a request ahead could leave unnoticed
         self._cancel_deadline()
@@ -168,8 +177,9 @@ class Connection(HttpToolsProtocol):
         self._note_progress()
 
     def on_message_complete(self) -> None:
-        super().on_message_complete()
-        self._note_progress()
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+            self._note_progress()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
@@ -180,9 +190,13 @@ class Connection(HttpToolsProtocol):
         if self.transport.get_write_buffer_size():
             self._everyone.left_unread(self)
 
-    def send_400_response(self, msg: str) -> None:
-        """Called when the parser fails, or one of the methods above has stopped it."""
-        self._refuse(self._refusal or InvalidRequest("The request is not valid HTTP/1.1."))
+    def timeout_keep_alive_handler(self) -> None:
+        """The deadline for the next head stands in for it."""
+
+    def _head_without_upgrade(self) -> bytes:
+        """To be parsed again. Java's client offers HTTP/2 by default, and the parser would then skip the body."""
+        start = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        return b"\r\n".join([start, *(b"%s:%s" % pair for pair in self.headers if pair[0] != b"upgrade"), b"", b""])
 
     def _note_progress(self) -> None:
         self._head_bytes = 0

@@ -39,7 +39,6 @@ class HttpServer(uvicorn.Server):
             log_config=None,
             log_level="warning",
             access_log=False,
-            timeout_keep_alive=connections.HEAD_SECONDS,
             timeout_graceful_shutdown=int(settings.drain_timeout) + _SECONDS_TO_SEND_ERRORS,
         )
         super().__init__(config)
