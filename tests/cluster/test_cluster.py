@@ -1,8 +1,10 @@
 """`manymodal cluster` on a real Ray of two nodes, through the openai SDK."""
 
+import asyncio
 import os
 import re
 import secrets
+import signal
 import subprocess
 import sys
 import threading
@@ -17,6 +19,7 @@ import pytest
 import yaml
 
 from manymodal.config.configure import settings_from_values
+from manymodal.dialects.responses.store import ResponseStore
 from tests.support.http import user
 from tests.support.pictures import drawing, image_part
 from tests.support.running import wait_until
@@ -30,7 +33,7 @@ ENDLESS = {"max_tokens": 400, "n": 32, "extra_body": {"ignore_eos": True}}
 
 
 @contextmanager
-def running(log, *arguments):
+def running(log, *arguments, stop=signal.SIGTERM):
     """Yields a client."""
     command = [sys.executable, "-m", "manymodal", "cluster", *arguments, "--port", "0", "--api-key", "key"]
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, env=LOCAL) as process:
@@ -41,7 +44,7 @@ def running(log, *arguments):
             with openai.OpenAI(base_url=found[1], api_key="key", max_retries=0) as client:
                 yield client
         finally:
-            process.terminate()
+            process.send_signal(stop)
             assert process.wait(120) == 0
 
 
@@ -145,12 +148,16 @@ def test_a_killed_replicas_requests_fail_clearly_new_ones_succeed_and_it_comes_b
     assert all(ask(client, f"Later {index}").choices for index in range(8))
 
 
-def test_a_local_ray_scales_a_model_up_from_none(tiny_text, tmp_path):
+def test_a_local_ray_scales_a_model_up_from_none_and_leaves_its_responses_at_sighup(tiny_text, tmp_path):
     (config := tmp_path / "cluster.yaml").write_text(f"models: [{{model: {tiny_text}, name: tiny, replicas: 0}}]")
-    with running(tmp_path / "log", "--config", str(config)) as client:
+    log, store = tmp_path / "log", tmp_path / "responses.db"
+    with running(log, "--config", str(config), "--response-store-file", str(store), stop=signal.SIGHUP) as client:
         wait_until(lambda: replica_count(client) == 0)
         assert ask(client).choices
         wait_until(lambda: replica_count(client) == 1)
+        stored = client.responses.create(model="tiny", input="One", max_output_tokens=2)
+    assert "Shutting down at SIGHUP" in log.read_text()
+    assert asyncio.run(ResponseStore(1 << 20, store).conversation(stored.id))[0].content[0].text == "One"
 
 
 def test_the_kuberay_example_holds_valid_settings():

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from manymodal.core import limits
-from manymodal.core.errors import InvalidRequest, LoadError, NotFound
+from manymodal.core.errors import InvalidRequest, LoadError, NotFound, QueueFull
 from manymodal.dialects.responses.items import Item
 from manymodal.dialects.responses.store import ResponseStore
 from manymodal.dialects.responses.store_tables import StoreTables
@@ -111,6 +111,16 @@ def test_a_small_request_cannot_recall_more_than_a_large_one_could_send(monkeypa
     monkeypatch.setattr(limits, "BODY_BYTES", 1000)
     with pytest.raises(InvalidRequest, match="referred to are over"):
         asyncio.run(store.resolved([Item(id="msg_a_0")] * 99))
+
+
+def test_reads_do_not_queue_without_end(monkeypatch):
+    monkeypatch.setattr(f"{ResponseStore.__module__}._WAITING_CALLS", 2)
+    put(store := ResponseStore(1 << 20), "a")
+
+    async def crowd():
+        return await asyncio.gather(*(store.get("resp_a") for _ in range(3)), return_exceptions=True)
+
+    assert list(map(type, asyncio.run(crowd()))) == [bytes, bytes, QueueFull] and has(store, "a")
 
 
 def test_a_conversation_goes_on_after_a_restart(scripted_model, tiny_vision, path):

@@ -12,7 +12,7 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from manymodal.core import limits
-from manymodal.core.errors import InvalidRequest, NotFound, PreviousResponseNotFound
+from manymodal.core.errors import InvalidRequest, NotFound, PreviousResponseNotFound, QueueFull
 from manymodal.dialects.reply import Json
 from manymodal.dialects.responses.items import Item
 from manymodal.dialects.responses.store_file import digest_of
@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _SETTINGS = ("instructions", "tools", "tool_choice", "text", "metadata")
 _WORTH_SHARING = 256  # bytes
+_WAITING_CALLS = 4096  # their clients may have left, so the cap on connections does not bound them
 _BRACKETS = 500_000  # in a conversation, since parsing a small object takes a hundred times its bytes
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -48,6 +49,7 @@ class ResponseStore:
     def __init__(self, capacity: int, path: Path | None = None) -> None:
         self._tables = StoreTables(capacity, path)
         self._thread = ThreadPoolExecutor(1, "response store")
+        self._waiting = 0
         # So that many small requests which continue one large conversation do not each hold a copy.
         self._in_use: WeakValueDictionary[bytes, Item] = WeakValueDictionary()
 
@@ -73,7 +75,7 @@ class ResponseStore:
         return response
 
     async def delete(self, response_id: str) -> None:
-        if not await self._run(lambda: self._tables.delete(response_id)):
+        if not await self._queued(lambda: self._tables.delete(response_id)):
             raise NotFound(_missing(response_id), "response_id")
 
     async def conversation(self, response_id: str) -> list[Item]:
@@ -91,8 +93,17 @@ class ResponseStore:
     async def _run(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
+    async def _queued(self, work: Callable[[], T]) -> T:
+        if self._waiting >= _WAITING_CALLS:
+            raise QueueFull("Too many requests are waiting for the response store. Try again shortly.")
+        self._waiting += 1
+        try:
+            return await self._run(work)
+        finally:
+            self._waiting -= 1
+
     async def _read(self, work: Callable[[], T]) -> T:
-        return await self._run(self._tables.reading()(work))
+        return await self._queued(self._tables.reading()(work))
 
     def _item(self, content: bytes) -> Item:
         if (item := self._in_use.get(digest := digest_of(content))) is None:

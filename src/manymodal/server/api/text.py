@@ -47,11 +47,11 @@ async def completions(request: Request) -> Response:
 async def create_response(request: Request) -> Response:
     body = await read_body(request, ResponsesBody)
     hosted, store = find_model(request, body.model), _store_of(request)
-    if has_references := any(item.is_reference for item in body.input):
-        body.input = await store.resolved(body.input)
-    earlier = await store.conversation(body.previous_response_id) if body.previous_response_id else []
-    if earlier or has_references:  # which a small body says nothing of
-        exchange = await asyncio.to_thread(body.translate, earlier)
+    if body.previous_response_id or any(item.is_reference for item in body.input):
+        with hosted.admit():  # this work is large even if the body is small
+            body.input = await store.resolved(body.input)
+            earlier = await store.conversation(body.previous_response_id) if body.previous_response_id else []
+            exchange = await asyncio.to_thread(body.translate, earlier)
     else:
         exchange = await in_proportion(request, lambda: body.translate([]))
     reply = ResponsesReply(body, exchange, body.model or hosted.name)
