@@ -1,64 +1,48 @@
-"""64 clients, three models with room for two, and everything going wrong. SOAK_SECONDS makes it longer."""
+"""64 clients, four models with room for two, and everything going wrong, in 2 GB. SOAK_SECONDS makes it longer."""
 
 import asyncio
 import contextlib
 import json
-import logging
 import os
 import random
-import statistics
+import signal
 import time
 from collections import Counter
 
 import httpx
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
-from manymodal.config.settings import ModelEntry
-from manymodal.engines.batched.runner import Runner
-from manymodal.loading import hardware
-from manymodal.loading.chat import ChatLoader
-from tests.support.http import CHAT, content, data_events, deltas, serving_on_demand, user
+from manymodal.server.connections import raise_file_limit
+from tests.daemon.costly_inputs import CostlyInputs
+from tests.daemon.faulty_server import RAISING_SEEDS, faulty_server
+from tests.support.http import CHAT, content, data_events, deltas, user
 from tests.support.pictures import drawing, image_part
 from tests.support.running import wait_until
 
-SECONDS = float(os.environ.get("SOAK_SECONDS", 20))
+SECONDS = float(os.environ.get("SOAK_SECONDS", 6))
 CLIENTS = 64
 LONGEST_WAIT = 90
-# A request with one of these seeds makes every step that it is in raise.
-FAULTS = {13: RuntimeError, 14: MemoryError}
+PROBE_TIMEOUT = 10  # as in the images' health check
+COSTLY_PAUSES = (10, 30)
+MEMORY_BYTES = 2 * 10**9
+MODELS = {"text": "llama", "experts": "qwen3_moe", "vision": "qwen2_vl", "audio": "qwen2_audio"}
+# The cache is small enough for preemption.
+FLAGS = "--max-loaded-models 2 --kv-cache-memory-bytes 512KiB --drain-timeout 80 --response-store-bytes 16MiB"
 
 
 def questions():
     texts = [[user("the river " * size + "?")] for size in (1, 7, 30, 60)]
-    pictures = [[user([image_part(drawing(colour)), "What?"])] for colour in ("red", "blue")]
+    pictures = [[user([image_part(drawing(colour, size=(112, 84))), "What?"])] for colour in ("red", "blue")]
     asked = [(name, messages) for name in ("text", "experts", "vision") for messages in texts]
     asked += [("vision", messages) for messages in pictures]
     return [{"model": name, "messages": m, "max_tokens": 24, "seed": 1, "ignore_eos": True} for name, m in asked]
 
 
-def inject_faults(monkeypatch):
-    run, batched, draws = Runner.run, ChatLoader._batched, random.Random(0)
-
-    def faulty_run(runner, chunks, samplers):
-        for chunk in chunks:
-            sampler = samplers[chunk.sequence]
-            if sampler.sampling.seed in FAULTS and sampler.generated == sampler.sampling.max_tokens % 3:
-                raise FAULTS[sampler.sampling.seed]("injected")
-        return run(runner, chunks, samplers)
-
-    def faulty_load(source, *arguments):
-        if draws.random() < 0.1:
-            raise MemoryError("injected")
-        return batched(source, *arguments)
-
-    monkeypatch.setattr(Runner, "run", faulty_run)
-    monkeypatch.setattr(ChatLoader, "_batched", faulty_load)
-
-
 class Client:
-    def __init__(self, api, http, seed, cases):
-        self.api, self.http, self.draws, self.cases = api, http, random.Random(seed), cases
+    def __init__(self, http, seed, cases):
+        self.http, self.draws, self.cases = http, random.Random(seed), cases
 
     async def ask(self, body):
         """The text, or the error."""
@@ -81,13 +65,13 @@ class Client:
 
     async def fault(self, body, _):
         outcome = await self.ask(
-            body | {"seed": self.draws.choice(list(FAULTS)), "max_tokens": self.draws.randint(3, 5)}
+            body | {"seed": self.draws.choice(list(RAISING_SEEDS)), "max_tokens": self.draws.randint(3, 5)}
         )
         assert "injected" in outcome["message"]
         return "injected fault"
 
     async def bad_request(self, body, _):
-        broken = [{"n": 0}, {"messages": [user("7" * 999)]}, {"guided_regex": "("}, {"logit_bias": {"9999": 1}}]
+        broken = [{"n": 0}, {"messages": [user("7" * 9999)]}, {"guided_regex": "("}, {"logit_bias": {"9999": 1}}]
         assert (await self.ask(body | self.draws.choice(broken)))["type"] == "invalid_request_error"
         return "refusal"
 
@@ -97,7 +81,11 @@ class Client:
         return "disconnect"
 
     async def stall(self, body, _):
-        with self.api.open_socket(**body, stream=True, n=2, logprobs=True, top_logprobs=20):
+        sent = json.dumps(body | {"stream": True, "n": 2, "logprobs": True, "top_logprobs": 20})
+        _, writer = await asyncio.open_connection(self.http.base_url.host, self.http.base_url.port)
+        with contextlib.closing(writer):
+            writer.transport.pause_reading()
+            writer.write(f"POST {CHAT} HTTP/1.1\r\nContent-Length: {len(sent)}\r\n\r\n{sent}".encode())
             await asyncio.sleep(self.draws.uniform(0.5, 3))
         return "stalled reader"
 
@@ -114,37 +102,66 @@ class Client:
         return outcomes
 
 
-async def storm(api, cases):
-    resident, until = [], time.monotonic() + SECONDS
-    limits = httpx.Limits(max_connections=None)
-    async with httpx.AsyncClient(base_url=api.url, timeout=None, trust_env=False, limits=limits) as http:
-        clients = asyncio.gather(*(Client(api, http, seed, cases).run(until) for seed in range(CLIENTS)))
-        while not (await asyncio.wait([clients], timeout=SECONDS / 40))[0]:
-            resident.append(psutil.Process().memory_info().rss >> 20)
-        return sum(clients.result(), Counter()), resident
+async def repeat(action, until):
+    draws, rounds = random.Random(action.__name__), 0
+    while time.monotonic() + (pause := draws.uniform(*COSTLY_PAUSES)) < until:
+        await asyncio.sleep(pause)
+        await asyncio.wait_for(action(), LONGEST_WAIT)
+        rounds += 1
+    return Counter({action.__name__: rounds})
 
 
-@pytest.mark.timeout(SECONDS + 300)
+async def storm(url, server):
+    """Each costly input comes once before memory is watched, and then again and again among the clients."""
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)  # at the cap, idle ones are closed
+    async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False, limits=limits, verify=False) as http:
+        costly, resident = CostlyInputs(http, pictures_at_once=8 if SECONDS > 60 else 1), []
+
+        async def watched(*work):
+            together = asyncio.gather(*work)
+            while not (await asyncio.wait([together], timeout=min(SECONDS / 40, 1)))[0]:
+                assert (await http.get("/health", timeout=PROBE_TIMEOUT)).status_code == 200
+                resident.append(server.memory_info().rss >> 20)
+            return together.result()
+
+        cases = [(body, content(await costly.post(CHAT, [200], **body))) for body in questions()]
+        await watched(*(asyncio.wait_for(action(), LONGEST_WAIT) for action in costly.actions))
+        resident.clear()
+        until = time.monotonic() + SECONDS
+        clients = [Client(http, seed, cases).run(until) for seed in range(CLIENTS)]
+        return sum(await watched(*clients, *(repeat(action, until) for action in costly.actions)), Counter()), resident
+
+
+def total(url, *names):
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False, verify=False).text)
+    values = [s.value for family in families for s in family.samples if s.name.removeprefix("manymodal_") in names]
+    assert values
+    return sum(values)
+
+
+@pytest.mark.timeout(SECONDS + 400)
 @pytest.mark.slow
-def test_every_request_ends_rightly_and_nothing_leaks(miniature, monkeypatch, caplog):
-    caplog.set_level(logging.CRITICAL, "manymodal")  # pytest would keep every traceback, and the weights in it
-    kinds = {"text": "llama", "experts": "qwen3_moe", "vision": "idefics3"}
-    entries = [ModelEntry(model=str(miniature(kind)), name=name) for name, kind in kinds.items()]
-    # The cache is small enough for preemption.
-    with serving_on_demand(*entries, max_loaded_models=2, kv_cache_memory_bytes="512KiB", drain_timeout=80) as api:
-        cases = [(body, content(api.chat(**body))) for body in questions()]
-        inject_faults(monkeypatch)
-        hardware.release_memory()
-        outcomes, resident = asyncio.run(storm(api, cases))
-
-        wait_until(lambda: api.in_flight == 0 and all(hosted.state in ("loaded", "unloaded") for hosted in api.catalog))
-        for hosted in api.catalog:
-            assert (hosted.users, hosted.waiters) == (0, {})
-            wait_until(lambda hosted=hosted: not hosted.model or hosted.model.engine.load().cache_blocks_used == 0)
-        assert api.http.get("/ready").status_code == 200
-        loads = sum(hosted.loads["ok"] for hosted in api.catalog)
+def test_every_request_ends_rightly_and_nothing_leaks(miniature, tmp_path):
+    raise_file_limit()
+    models = [f"{name}={miniature(kind)}" for name, kind in MODELS.items()]
+    flags = [*FLAGS.split(), "--allow-private-media", "--exit-on-stall"]
+    caps = f"ulimit -n 1024 && ulimit -d {MEMORY_BYTES >> 10}"  # all memory but that of mapped files
+    with faulty_server(log := tmp_path / "log", *models, *flags, first=caps, failing_loads=0.1) as (process, port):
+        outcomes, resident = asyncio.run(storm(url := f"http://127.0.0.1:{port}", psutil.Process(process.pid)))
+        wait_until(lambda: not total(url, "requests_in_flight", "requests_waiting_for_model", "kv_cache_blocks_used"))
+        for name in MODELS:  # which would wait out the drain for a request that had kept its hold
+            httpx.post(
+                f"{url}/admin/models/{name}/unload", timeout=60, trust_env=False, verify=False
+            ).raise_for_status()
+        assert httpx.get(f"{url}/ready", trust_env=False, verify=False).status_code == 200
+        loads = total(url, "model_loads_total")
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(LONGEST_WAIT) == 0
     quarter = len(resident) // 4
-    early, late = statistics.median(resident[quarter : 2 * quarter]), statistics.median(resident[-quarter:])
-    print(f"{dict(outcomes)}; {loads} loads; resident MiB in the second quarter {early}, in the last {late}")
+    # What stays between the peaks, which come with whichever input is being worked on.
+    early, late = min(resident[quarter : 2 * quarter]), min(resident[-quarter:])
+    print(f"{dict(outcomes)}; {loads:g} loads")
+    print(f"Resident MiB: {early} in the second quarter, {late} in the last, and {max(resident)} at most")
     assert outcomes.keys() >= {"right answer", "injected fault", "refusal", "disconnect", "stalled reader", "unload"}
+    assert "failed unexpectedly" not in log.read_text()
     assert late <= 1.05 * early
