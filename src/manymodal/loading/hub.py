@@ -40,8 +40,8 @@ _DESCRIPTION_FILES = [
     "*.tiktoken",
     "chat_template.*",
 ]
-# With the config, since huggingface_hub warns if nothing matches.
-_NAMED_TEMPLATES = ["additional_chat_templates/*.jinja", "config.json"]
+_ALWAYS_THERE = "config.json"  # asked for beside what may be absent, since huggingface_hub warns if nothing matches
+_NAMED_TEMPLATES = ["additional_chat_templates/*.jinja", _ALWAYS_THERE]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _SUBFOLDERS = "*/*"  # they hold exports and training runs
 
@@ -241,7 +241,9 @@ class Origin:
         for single in _WEIGHT_FILES:
             if all((checkpoint.folder / name).is_file() for name in checkpoint.weight_files(single)):
                 return
-            self._download(checkpoint.weight_files(single))
+            if checkpoint.weight_files(single) != [single] and "transformers_weights" not in checkpoint.config:
+                self.download_files([single, _ALWAYS_THERE])  # whole weights outrank an index, which may be stale
+            self.download_files(checkpoint.weight_files(single))
             if checkpoint.has_safetensors:
                 return
 
