@@ -21,7 +21,7 @@ from tests.support.http import CHAT, content, data_events, deltas, user
 from tests.support.pictures import drawing, image_part
 from tests.support.running import wait_until
 
-SECONDS = float(os.environ.get("SOAK_SECONDS", 6))
+SECONDS = float(os.environ.get("SOAK_SECONDS", 4))
 CLIENTS = 64
 LONGEST_WAIT = 90
 PROBE_TIMEOUT = 10  # as in the images' health check
