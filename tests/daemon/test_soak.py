@@ -5,9 +5,11 @@ import contextlib
 import json
 import os
 import random
+import re
 import signal
 import time
 from collections import Counter
+from pathlib import Path
 
 import httpx
 import psutil
@@ -26,7 +28,8 @@ CLIENTS = 64
 LONGEST_WAIT = 90
 PROBE_TIMEOUT = 10  # as in the images' health check
 COSTLY_PAUSES = (10, 30)
-MEMORY_BYTES = 2 * 10**9
+MEMORY_BYTES = 2 * 10**9  # resident, as a container counts it
+UNTOUCHED_BYTES = 1 << 30  # which ulimit counts too: the rest of each model's slab, and threads' stacks
 MODELS = {"text": "llama", "experts": "qwen3_moe", "vision": "qwen2_vl", "audio": "qwen2_audio"}
 # The cache is small enough for preemption.
 FLAGS = "--max-loaded-models 2 --kv-cache-memory-bytes 512KiB --drain-timeout 80 --response-store-bytes 16MiB"
@@ -145,7 +148,7 @@ def test_every_request_ends_rightly_and_nothing_leaks(miniature, tmp_path):
     raise_file_limit()
     models = [f"{name}={miniature(kind)}" for name, kind in MODELS.items()]
     flags = [*FLAGS.split(), "--allow-private-media", "--exit-on-stall"]
-    caps = f"ulimit -n 1024 && ulimit -d {MEMORY_BYTES >> 10}"  # all memory but that of mapped files
+    caps = f"ulimit -n 1024 && ulimit -d {(MEMORY_BYTES + UNTOUCHED_BYTES) >> 10}"
     with faulty_server(log := tmp_path / "log", *models, *flags, first=caps, failing_loads=0.1) as (process, port):
         outcomes, resident = asyncio.run(storm(url := f"http://127.0.0.1:{port}", psutil.Process(process.pid)))
         wait_until(lambda: not total(url, "requests_in_flight", "requests_waiting_for_model", "kv_cache_blocks_used"))
@@ -155,13 +158,15 @@ def test_every_request_ends_rightly_and_nothing_leaks(miniature, tmp_path):
             ).raise_for_status()
         assert httpx.get(f"{url}/ready", trust_env=False, verify=False).status_code == 200
         loads = total(url, "model_loads_total")
+        peak = int(re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())[1]) << 10
         process.send_signal(signal.SIGHUP)
         assert process.wait(LONGEST_WAIT) == 0
     quarter = len(resident) // 4
     # What stays between the peaks, which come with whichever input is being worked on.
     early, late = min(resident[quarter : 2 * quarter]), min(resident[-quarter:])
     print(f"{dict(outcomes)}; {loads:g} loads")
-    print(f"Resident MiB: {early} in the second quarter, {late} in the last, and {max(resident)} at most")
+    print(f"Resident MiB: {early} in the second quarter, {late} in the last, and {peak >> 20} at most")
     assert outcomes.keys() >= {"right answer", "injected fault", "refusal", "disconnect", "stalled reader", "unload"}
     assert "failed unexpectedly" not in log.read_text()
+    assert peak <= MEMORY_BYTES
     assert late <= 1.05 * early
