@@ -6,8 +6,6 @@ import threading
 import openai
 import pytest
 
-from manymodal.core.errors import NotFound
-from manymodal.dialects.responses.store import ResponseStore
 from manymodal.server import generation
 from tests.support.http import error_of, user, validate
 from tests.support.pictures import data_url, drawing, image_part
@@ -113,16 +111,6 @@ def test_history_that_is_not_there_is_an_error(scripted):
         error = error_of(post(scripted, previous_response_id=missing, stream=True))
         assert (error["code"], error["param"]) == ("previous_response_not_found", "previous_response_id")
     assert error_of(post(scripted, input=[{"type": "item_reference", "id": "msg_x"}]))["param"] == "input[0]"
-
-
-def test_the_store_forgets_the_least_recently_used():
-    store = ResponseStore(2500)
-    for name in "abac":
-        assert store.put({"id": name}, [], 1000)
-    assert not store.put({"id": "huge"}, [], 9000)
-    assert [store.get(name).response["id"] for name in "ac"] == ["a", "c"]
-    with pytest.raises(NotFound):
-        store.get("b")
 
 
 def test_namespaces_are_flattened_custom_tools_mapped_and_hosted_ones_reported(scripted):

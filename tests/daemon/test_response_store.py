@@ -127,6 +127,7 @@ def test_a_conversation_goes_on_after_a_restart(scripted_model, tiny_vision, pat
     items = [
         user([{"type": "input_image", "image_url": data_url(drawing("red"))}, {"type": "input_text", "text": "北京?"}]),
         {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}], "content": None},
+        {"type": "web_search_call", "id": "ws_1", "action": {"type": "search", "query": "red"}},
         {"type": "function_call", "call_id": "1", "name": "look", "arguments": {"far": True}},
         {"type": "function_call_output", "call_id": "1", "output": "Red."},
     ]
@@ -136,7 +137,7 @@ def test_a_conversation_goes_on_after_a_restart(scripted_model, tiny_vision, pat
         api.sdk.responses.delete(gone)
         respond(api, input=[*items, *first["output"], user("And?")])
         whole = last_prompt(api)
-    assert path.stat().st_mode & 0o777 == 0o600
+    assert path.stat().st_mode & 0o777 == 0o600 and b"as_sent" not in path.read_bytes()
     with serving(scripted_model(tiny_vision), response_store_file=path) as api:
         assert api.http.get(f"{ROUTE}/{first['id']}").json() == first
         assert api.http.get(f"{ROUTE}/{gone}").status_code == 404

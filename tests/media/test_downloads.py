@@ -74,6 +74,13 @@ def test_hanging_urls_hold_no_thread_and_end_with_their_clients(api, mock):
     wait_until(lambda: mock.ended.count("/hang") == 24, seconds=10)  # before the downloads' own deadline
 
 
+def test_counting_tokens_ends_with_its_client_too(api, mock):
+    picture = {"type": "image", "source": {"type": "url", "url": f"{mock.url}/hang"}}
+    with api.open_socket("/v1/messages/count_tokens", messages=[user([picture])], prompt=None):
+        wait_until(lambda: mock.seen)
+    wait_until(lambda: mock.ended, seconds=10)
+
+
 def test_a_url_gives_what_its_bytes_would_and_is_fetched_once(api, mock):
     inline = api.chat(messages=showing(*[data_url(PICTURE)] * 2), temperature=0)
     assert api.chat(messages=showing(*[f"{mock.url}/picture"] * 2), temperature=0)["choices"] == inline["choices"]

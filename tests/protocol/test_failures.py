@@ -73,9 +73,10 @@ def test_an_encoder_that_raises_or_stalls_fails_only_those_who_need_it(tiny_visi
             assert "ZeroDivisionError" in error_of(api.post(**picture), 500)["message"]
         gate, _ = held_encoder(api, monkeypatch)
         assert "--stall-timeout" in error_of(api.post(**picture), 500)["message"]
-        assert api.post().status_code == 200
+        assert api.post().status_code == 200 and "media encoder" in api.model.engine.stall()
         gate.set()
         wait_until(lambda: api.model.engine.runner.media.busy_seconds is None)
+        assert api.model.engine.stall() is None
         assert api.post(**picture).status_code == 200
 
 

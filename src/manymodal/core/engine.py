@@ -45,6 +45,9 @@ class Engine(Protocol):
     def fault(self) -> str | None:
         """Why the engine cannot serve just now, if it cannot."""
 
+    def stall(self) -> str | None:
+        """What is stuck that only a new process can free, even if some requests are still served."""
+
     @property
     def is_alive(self) -> bool:
         """A stalled engine is alive, and may yet go on. A dead one must be replaced."""

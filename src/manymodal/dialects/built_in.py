@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from pydantic import model_validator
+from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from manymodal.core.request import AudioPart, DocumentPart, ImagePart
 from manymodal.dialects.body import Fields
@@ -44,9 +44,14 @@ class Tagged(Fields):
     @classmethod
     def _set_aside(cls, data: Any) -> Any:
         kind = data.get("type") if isinstance(data, dict) else None
-        if not isinstance(kind, str) or kind in cls.modelled or "as_sent" in data:  # the last, from the store
+        if not isinstance(kind, str) or kind in cls.modelled:
             return data
         return {"type": kind, "as_sent": {key: value for key, value in data.items() if value is not None}}
+
+    @model_serializer(mode="wrap")
+    def _as_it_was_sent(self, fields_of: SerializerFunctionWrapHandler) -> Any:
+        """The response store keeps this, so it must not show how we hold it."""
+        return fields_of(self) if getattr(self, "type", None) in self.modelled else self.as_sent
 
 
 def outline(fields: Mapping[str, Any], where: str, *, shows_media: bool) -> list[Piece]:

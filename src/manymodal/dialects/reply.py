@@ -1,7 +1,7 @@
 """What the server needs of a reply in any dialect."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from manymodal.core.errors import ApiError
@@ -55,8 +55,6 @@ def prompt_fields(report: PromptReport) -> Json:
 
 class ReplyTo(ABC, Generic[E]):
     """A stream is `opening`, `frames` for each event, then `closing`. Otherwise `collect` each, and take `whole`."""
-
-    headers: Mapping[str, str] = {}
 
     def opening(self) -> list[Frame]:
         return []

@@ -134,6 +134,10 @@ class WorkerEngine(ABC):
             return f"The model has made no progress for {self._stall_timeout:g} s (--stall-timeout)."
         return None
 
+    def stall(self) -> str | None:
+        fault = self.fault()
+        return fault if self.is_alive else None
+
     def close(self, reason: str = _SHUT_DOWN) -> None:
         self._shut(reason)
         self._thread.join(timeout=2)

@@ -38,6 +38,8 @@ _TO_UPRIGHT = {
 }
 
 pillow_heif.register_heif_opener()
+# malloc maps blocks this large one by one. Smaller ones stay in each thread's heap, where ulimit counts them for good.
+Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]
 
 
 class Picture:

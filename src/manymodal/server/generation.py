@@ -14,6 +14,7 @@ from manymodal.core.errors import DeadlineExceeded
 from manymodal.core.request import Request
 from manymodal.core.tasks import TaskRequest
 from manymodal.dialects.reply import ReplyTo
+from manymodal.server.departure import client_leaves
 from manymodal.server.errors import error_response, noted_error
 from manymodal.server.notice_headers import notice_headers
 from manymodal.server.outbox import Outbox, encode, written
@@ -27,11 +28,6 @@ SEND_SECONDS = 60
 # A load that fails within this time gets a status of its own. After it the stream opens, so that pings can flow.
 _QUIET_LOAD_SECONDS = 4
 _LONG_LISTS = ("choices", "data", "segments", "words")
-
-
-async def _client_leaves(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 class GenerationResponse(Response):
@@ -55,7 +51,7 @@ class GenerationResponse(Response):
         self._reply = reply
         self._before_closing = before_closing
         self._outbox = Outbox() if stream else None
-        self._reply_headers = dict(reply.headers)
+        self._reply_headers: dict[str, str] = {}
         self._response: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -63,7 +59,7 @@ class GenerationResponse(Response):
         if isinstance(first := self._requests[0], Request):
             record.samples, record.comes_by_token = first.options.n, True
         with self._hosted.admit():
-            work, departure = asyncio.create_task(self._work(scope)), asyncio.create_task(_client_leaves(receive))
+            work, departure = asyncio.create_task(self._work(scope)), asyncio.create_task(client_leaves(receive))
             try:
                 await asyncio.wait((self._response, departure), return_when=asyncio.FIRST_COMPLETED)
                 if departure.cancel():

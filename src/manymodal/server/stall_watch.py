@@ -21,7 +21,7 @@ class StallWatch:
     def check(self) -> bool:
         """Call every second on the event loop. True if the server is to drain and exit."""
         for hosted in self._catalog:
-            if stall := hosted.stall():
+            if hosted.model and (stall := hosted.model.engine.stall()):
                 log.critical("%s: %s Exiting, so as to be restarted (--exit-on-stall).", hosted.name, stall)
                 self.has_fired, self._patience = True, self._catalog.settings.drain_timeout
         faulthandler.dump_traceback_later(self._patience + _MARGIN_SECONDS, exit=True)

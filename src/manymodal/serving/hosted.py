@@ -60,15 +60,10 @@ class HostedModel:
             return "The model's worker died, and it is being loaded again."
         return self.model.engine.fault() if self.model else None
 
-    def stall(self) -> str | None:
-        """A fault of an engine that is alive, which loading the model again would not mend."""
-        fault = self.model.engine.fault() if self.model else None
-        return fault if self.model and self.model.engine.is_alive else None
-
     @contextmanager
     def admit(self) -> Iterator[None]:
         """Hold one of the model's places for as long as a request lasts."""
-        if stall := self.stall():
+        if self.model and self.model.engine.is_alive and (stall := self.model.engine.fault()):
             raise EngineUnavailable(stall)
         if self.requests_in_flight >= self.entry.max_num_queued_reqs:
             raise QueueFull(f"The model has {self.requests_in_flight} requests running or waiting. Try again shortly.")

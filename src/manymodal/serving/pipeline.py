@@ -9,6 +9,7 @@ from typing import Any
 
 from manymodal.core.notices import Notice
 from manymodal.core.prompt import Prompt
+from manymodal.core.reply_size import check_reply_size
 from manymodal.core.request import Chat, DocumentPart, Request, VideoPart
 from manymodal.core.sampling import Sampling
 from manymodal.core.tasks import Preparation, TaskRequest
@@ -41,6 +42,7 @@ async def prepare(family: AnyFamily, requests: Sequence[TaskRequest]) -> list[Ch
                 prompt = family.build_inputs(request)
             sampling = family.build_generate_kwargs(request, prompt)
             choices += [(prompt, replace(sampling, choice=index)) for index in range(request.choices)]
+        check_reply_size(choices)
         return choices
 
     preparation = requests[0].preparation

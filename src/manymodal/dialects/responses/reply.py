@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from manymodal.core.errors import ApiError
 from manymodal.core.events import CallArguments, CallStart, Event, Finish, Reasoning, Text, Usage
 from manymodal.dialects.reply import Frame, Json, Reply, error_body, logprob_entry
-from manymodal.dialects.responses.items import Item
 from manymodal.dialects.responses.output import (
     CustomCallItem,
     FunctionCallItem,
@@ -17,7 +16,6 @@ from manymodal.dialects.responses.output import (
     Update,
 )
 from manymodal.dialects.responses.request import Exchange, ResponsesBody
-from manymodal.dialects.responses.store import ResponseStore, weight
 from manymodal.dialects.toolbox import flat_tool
 
 
@@ -56,9 +54,8 @@ def _echoed_settings(body: ResponsesBody) -> Json:
 
 
 class ResponsesReply(Reply):
-    def __init__(self, body: ResponsesBody, exchange: Exchange, model: str, store: ResponseStore) -> None:
+    def __init__(self, body: ResponsesBody, exchange: Exchange, model: str) -> None:
         self._exchange = exchange
-        self._store = store
         self._key = secrets.token_hex(20)
         self._response: Json = {
             "id": f"resp_{self._key}",
@@ -79,6 +76,12 @@ class ResponsesReply(Reply):
 
     def opening(self) -> list[Frame]:
         return [self._snapshot("created"), self._snapshot("in_progress")]
+
+    def closing(self) -> list[Frame]:
+        return [self._snapshot(self._response["status"])]
+
+    def mark_unstored(self) -> None:
+        self._response["store"] = False
 
     def keep_alive(self) -> Frame | None:
         return self._snapshot("in_progress") if self._response["status"] == "in_progress" else None
@@ -120,12 +123,7 @@ class ResponsesReply(Reply):
         self._response |= {"status": status, "usage": _usage(finish.usage)}
         if status == "incomplete":
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
-        if self._response["store"]:
-            response = self.whole()
-            output = [Item.model_validate(item) for item in response["output"]]
-            size = self._exchange.size + weight(output)
-            self._response["store"] = self._store.put(response, self._exchange.conversation + output, size)
-        return [*frames, self._snapshot(status)]
+        return frames
 
     def _open(self, item: OutputItem) -> list[Frame]:
         frames = self._close("completed")

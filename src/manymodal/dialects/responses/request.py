@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from manymodal.core.errors import InvalidRequest, NotFound, PreviousResponseNotFound
+from manymodal.core.errors import InvalidRequest
 from manymodal.core.request import Chat, Request
 from manymodal.dialects.body import Fields, Items
 from manymodal.dialects.formats import ResponseFormat
@@ -14,7 +14,6 @@ from manymodal.dialects.reasoning import ReasoningOptions, reasoning_controls
 from manymodal.dialects.responses.items import Item, as_items
 from manymodal.dialects.responses.replay import replay
 from manymodal.dialects.responses.settings import Settings
-from manymodal.dialects.responses.store import ResponseStore, weight
 from manymodal.dialects.token_limit import TokenLimit
 from manymodal.dialects.toolbox import Toolbox
 from manymodal.dialects.tools import check_size, openai_tool_choice
@@ -40,7 +39,6 @@ class Exchange:
     request: Request
     toolbox: Toolbox
     conversation: list[Item]
-    size: int
 
 
 class ResponsesBody(SamplingBody):
@@ -62,22 +60,7 @@ class ResponsesBody(SamplingBody):
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
     metadata: dict[str, str] = Field({}, max_length=64)
 
-    def recall(self, store: ResponseStore) -> tuple[list[Item], int]:
-        """The earlier conversation and its weight. This also replaces the references in `input`."""
-        for index, item in enumerate(self.input):
-            if item.is_reference:
-                if not (found := store.item(item.id or "")):
-                    raise InvalidRequest(f"input[{index}] refers to an item that is not stored.", f"input[{index}]")
-                self.input[index] = found
-        if not self.previous_response_id:
-            return [], 0
-        try:
-            stored = store.get(self.previous_response_id)
-        except NotFound as error:
-            raise PreviousResponseNotFound(error.message, "previous_response_id") from None
-        return list(stored.conversation), stored.size
-
-    def translate(self, earlier: list[Item], earlier_size: int) -> Exchange:
+    def translate(self, earlier: list[Item]) -> Exchange:
         check_size(self.tools, "tools")  # as they were sent, since the reply repeats them
         check_size(self.tool_choice, "tool_choice")
         placed = [("previous_response_id", item) for item in earlier]
@@ -109,4 +92,4 @@ class ResponsesBody(SamplingBody):
             output_format=settings.format.translate("text.format"),
             reasoning_budget=budget,
         )
-        return Exchange(Request(chat, options), toolbox, earlier + self.input, earlier_size + weight(self.input))
+        return Exchange(Request(chat, options), toolbox, earlier + self.input)

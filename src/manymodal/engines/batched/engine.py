@@ -115,6 +115,12 @@ class BatchedEngine(WorkerEngine):
             self._wait_for_news()
         return bool(self._jobs)
 
+    def stall(self) -> str | None:
+        media = runner.media if (runner := getattr(self, "runner", None)) else None  # it goes at a release
+        if media is not None and media.is_encoding and (media.busy_seconds or 0) > self._stall_timeout:
+            return f"The media encoder has been at one input for over {self._stall_timeout:g} s (--stall-timeout)."
+        return super().stall()
+
     def _collect_media(self) -> None:
         """Fails only the requests that need what the encoder failed at, or is stuck on."""
         media, running = self.runner.media, self.scheduler.running

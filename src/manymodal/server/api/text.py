@@ -17,6 +17,7 @@ from manymodal.dialects.responses.request import ResponsesBody
 from manymodal.dialects.responses.store import ResponseStore
 from manymodal.server.api.shared import catalog_of, find_model, generation
 from manymodal.server.bodies import documented, in_proportion, read_body
+from manymodal.server.departure import while_connected
 from manymodal.server.generation import GenerationResponse
 from manymodal.serving.pipeline import prepare
 
@@ -89,7 +90,8 @@ async def count_tokens(request: Request) -> Json:
     with (hosted := find_model(request, body.model)).admit():
         family = await catalog_of(request).family_that_does(hosted, "chat")
         try:
-            ((prompt, _),) = await prepare(family, [await in_proportion(request, body.translate)])
+            counted = await in_proportion(request, body.translate)
+            ((prompt, _),) = await while_connected(request.receive, prepare(family, [counted]))
         except ContextLengthExceeded as error:
             if error.exact:  # a client counts in order to find this out
                 return {"input_tokens": error.tokens}

@@ -18,6 +18,7 @@ from manymodal.families.base import AnyFamily
 from manymodal.families.defaults import check_token_ids
 from manymodal.server.api.shared import catalog_of, find_model
 from manymodal.server.bodies import documented, in_proportion, read_body
+from manymodal.server.departure import while_connected
 from manymodal.server.notice_headers import notice_headers
 from manymodal.serving.pipeline import notices_of, prepare
 
@@ -42,7 +43,7 @@ async def tokenize(request: Request) -> Response:
     chat, headers = await in_proportion(request, body.as_chat), {}
     async with _family(request, body.model, chat.task if chat else None) as family:
         if chat:
-            ((prompt, _), *_) = choices = await prepare(family, [chat])
+            ((prompt, _), *_) = choices = await while_connected(request.receive, prepare(family, [chat]))
             tokens, headers = list(prompt.token_ids), notice_headers(notices_of(choices), prompt.dropped_turns)
         else:
             tokens = await _encoded(family, body.prompt or "", body.add_special_tokens is not False)
