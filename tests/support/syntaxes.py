@@ -85,6 +85,7 @@ _FLAGGED = '<acts><act name="plan">' + "".join(
 _QUOTED = "<|run>call:plan{city:<|q|>12 Rue d'Été<|q|>,days:3,late:true,"
 _QUOTED += "tags:[<|q|>a<|q|>,<|q|>b<|q|>],zip:<|q|>0150<|q|>}<run|>"
 _NAMED = f"[RUN]plan[ID]a1b2c3d4e[WITH]{_JSON}"
+_ALIKE = f"<|tool_calls_begin|><|tool_call_begin|>plan<|with|>{_JSON}<|tool_call_end|>"
 _ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 DIALECTS = {
@@ -143,6 +144,25 @@ DIALECTS = {
             "{% endfor %}</use>{% endfor %}"
         ),
         "<use><name>plan</name>\n" + _tags("<{key}>{value}</{key}>\n") + "</use>",
+    ),
+    "a tag named for the tool": Dialect(
+        chatml(_EACH_CALL + "<|tool-1|><{{ f.name }}>{{ f.arguments | tojson }}</{{ f.name }}>{% endfor %}"),
+        f"<|tool-1|><plan>{_JSON}</plan>",
+        f"<|tool-1|><plan>{_JSON}</plan><|tool-1|><clock></clock>",
+    ),
+    "lines": Dialect(
+        chatml(
+            _EACH_CALL + "<run>{{ f.name }}\n" + _EACH_PAIR + "{{ key }}: " + _RAW + "\n{% endfor %}</run>{% endfor %}"
+        ),
+        "<run>plan\n" + _tags("{key}: {value}\n") + "</run>",
+    ),
+    "markers that begin alike": Dialect(
+        chatml(
+            "<|tool_calls_begin|>" + _EACH_CALL + "<|tool_call_begin|>{{ f.name }}{% if f.arguments %}<|with|>"
+            "{{ f.arguments | tojson }}{% endif %}<|tool_call_end|>{% endfor %}<|tool_calls_end|>"
+        ),
+        _ALIKE + "<|tool_calls_end|>",
+        _ALIKE + "<|tool_call_begin|>clock<|tool_call_end|><|tool_calls_end|>",
     ),
     "python": Dialect(
         chatml(f"<|calls|>{_PYTHON_CALLS}<|/calls|>"),
@@ -216,7 +236,13 @@ class Babbler:
         if chance < 0.05:
             return [min(sampling.stop_token_ids)]
         pairs = syntax and syntax.pairs
-        pieces = ["null", "true", "7", "[]", *([pairs.value_closer, pairs.quote, syntax.tail] * 2 if pairs else ())]
+        pieces = [
+            "null",
+            "true",
+            "7",
+            "[]",
+            *([pairs.value_closer or "\n", pairs.quote, syntax.tail] * 2 if pairs else ()),
+        ]
         if chance < 0.4 and (piece := self._random.choice(pieces).partition(KEY)[0]):
             return self._family.tokenizer.encode(piece)
         return self._random.choices(range(len(self._weights)), self._weights)

@@ -78,7 +78,7 @@ def test_a_forced_call_fits_its_schema(speaking, dialect, schema):
 def test_a_strict_call_among_free_text_fits_its_schema(speaking, dialect):
     family, schema = speaking(dialect), SCHEMAS["scalars"]
     tools = [tool("fill", {"type": "object", **schema}, strict=True), CLOCK]
-    wish = DIALECTS[dialect].call.replace("plan", "fill").replace('"type": "function", ', "")
+    wish = DIALECTS[dialect].call.replace("plan", "fill")
     replies = [reply_of(family, Babbler(family, seed, wish), tools=tools, max_tokens=600) for seed in range(4)]
     finished = [calls for _, _, calls, reason in replies if reason == "stop"]
     assert any(finished)
@@ -148,3 +148,30 @@ def test_a_shape_that_tags_cannot_express_is_refused_only_if_strict(speaking):
     wish = "<invoke>\n<tool=fill>\n<arg=a>\nb\n</arg>\n</tool>\n</invoke><|im_end|>"
     fields = {"tools": [tool("fill", schema)], "tool_choice": "required"}
     assert reply_of(family, Babbler(family, 0, wish), **fields)[2] == [["fill", '{"a": "b"}']]
+
+
+@pytest.mark.parametrize(
+    "dialect", ["tags", "key and value tags", "lines", "markers for quotes", "markers that begin alike"]
+)
+@pytest.mark.parametrize(
+    "limits", [{"maxLength": 2000}, {"minLength": 1, "maxLength": 255}, {"pattern": "Rue", "maxLength": 500}]
+)
+def test_a_valid_call_in_the_templates_own_spelling_is_never_steered(speaking, dialect, limits):
+    properties = {"city": {"type": ["string", "null"], **limits}, "days": {"type": "integer"}, "zip": SHORT}
+    properties |= {"tags": {"type": "array", "items": SHORT}, "late": {"type": "boolean"}}
+    family, wish = speaking(dialect), DIALECTS[dialect].call + "<|im_end|>"
+    wish = wish.replace("['a', 'b']", '["a", "b"]') if dialect != "tags" else wish
+    engine = Babbler(family, 0, wish)
+    tools = [tool("plan", {"type": "object", "properties": properties}, strict=True)]
+    ((_, arguments),) = reply_of(family, engine, tools=tools, tool_choice="required")[2]
+    assert json.loads(arguments) == PLANNED
+    assert engine.written == family.tokenizer.encode(wish)[: len(engine.written)]
+
+
+def test_with_no_marker_a_call_is_told_from_any_object(speaking):
+    family, fields = speaking("bare json"), {"tools": [PLAN], "response_format": {"type": "json_object"}}
+    call = DIALECTS["bare json"].second.partition(";")[0]
+    assert reply_of(family, Babbler(family, 0, call), **fields)[2] == [
+        ["plan", json.dumps(PLANNED, ensure_ascii=False)]
+    ]
+    assert reply_of(family, Babbler(family, 0, '{"name": "plan", "a": 1}'), **fields)[0] == '{"name": "plan", "a": 1}'

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from manymodal.core.events import Usage
+from manymodal.core.events import Text, Usage
 from manymodal.core.request import Chat, Message
+from manymodal.parsing.calls.argument_types import Expected
 from manymodal.parsing.calls.reader import ReplyReader
 from manymodal.parsing.lexemes import lexemes
 from tests.support.http import serving
@@ -75,6 +76,8 @@ def test_with_no_marker_a_call_that_the_text_only_quotes_is_no_call(speaking, di
         ({"type": "string"}, "", ""),
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"]}, "5", "5"),
+        ({"anyOf": [{"enum": ["None", "Low"]}, {"type": "null"}]}, "None", "None"),
+        ({"type": "integer"}, '"3"', 3),
         ({"type": "number"}, "-1.5e2", -150),
         ({"type": "integer"}, "many", "many"),
         ({"$ref": "#/$defs/Flag"}, "False", False),
@@ -108,6 +111,66 @@ def test_a_python_argument_is_a_literal_or_no_call(speaking, kind, written, valu
     tools = [tool("set", {"type": "object", "properties": {"to": {"type": kind}}})]
     calls = read(speaking("python"), f"<|calls|>[set(to={written})]<|/calls|>", tools=tools)[2]
     assert calls == ([] if value is None else [("set", {"to": value})])
+
+
+def test_a_call_may_lack_its_outer_marker_or_the_reasonings_closer(speaking):
+    family, call = speaking("tags"), DIALECTS["tags"].call
+    assert read(family, call.removeprefix("<invoke>\n"), tools=TOOLS) == ("", "", [("plan", PLANNED)])
+    assert read(family, "[MUSE]Hm." + call, tools=TOOLS)[::2] == ("", [("plan", PLANNED)])
+    assert read(family, "[MUSE]Hm." + call + " or not", tools=TOOLS)[::2] == ("", [])
+
+
+def test_a_model_that_begins_calls_for_ever_is_not_read_again_for_each(speaking, monkeypatch):
+    written, values, expected_of = "<invoke>\n<tool=plan>\n<arg=city>\nx\n" * 1000, [], Expected.of
+    monkeypatch.setattr(Expected, "of", lambda *given: values.append(1) or expected_of(*given))
+    structure = speaking("tags")._syntax.plan(Chat((Message("user", ("Go",)),), tuple(TOOLS)), None, "")
+    assert pieces_read(structure, [written], cut_short=True) == [(Text, written)]
+    assert len(values) < 20_000
+
+
+def test_a_forgotten_tag_does_not_put_markup_into_an_argument(speaking):
+    written = "<invoke>\n<tool=plan>\n<arg=city>\nOslo\n<arg=days>\n3\n</arg>\n</invoke>\n"
+    written += "<invoke>\n<tool=plan>\n<arg=city>\nLima\n</tool>\n</invoke>"
+    calls = [("plan", {"city": "Oslo", "days": 3}), ("plan", {"city": "Lima"})]
+    assert read(speaking("tags"), written, tools=TOOLS) == ("", "", calls)
+
+
+@pytest.mark.parametrize(
+    ("calls", "written"),
+    [
+        ("<go>{{ f | tojson(sort_keys=true) }}</go>", '<go>{"arguments": {"days": 3}, "name": "plan"}</go>'),
+        ("```call\n{{ f | tojson(indent=2) }}\n```", '```call\n{"name": "plan", "arguments": {"days": 3}}\n```'),
+        (
+            '<f n="{{ f.name }}">{% for k, v in f.arguments | items %}<a k="{{ k }}" v="{{ v }}"/>{% endfor %}</f>',
+            '<f n="plan"><a k="days" v="3"/></f>',
+        ),
+        ("\u27e6{{ loop.index }}:{{ f.name }}\u27e7{{ f.arguments | tojson }}", '\u27e641:plan\u27e7{"days": 3}'),
+    ],
+)
+def test_further_ways_to_write_a_call(speaking, calls, written):
+    family = speaking(chatml("{% for call in m.tool_calls %}{% set f = call.function %}" + calls + "{% endfor %}"))
+    assert read(family, written, tools=TOOLS) == ("", "", [("plan", {"days": 3})])
+
+
+OPENS_REPLY = "{% if add_generation_prompt %}<|im_start|>assistant\n"
+ALWAYS = "<|mull|>{{ m.reasoning_content }}<|/mull|>"
+SAID = "{% if m.reasoning_content %}<say>{{ m.content }}</say>{% else %}{{ m.content }}{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("parts", "prefilled", "written"),
+    [
+        ({"thought": ALWAYS}, "<|mull|>", "Hm.<|/mull|>Sun."),
+        ({"thought": "", "text": "{{ m.content.split('<|/mull|>')[-1] }}"}, "", "<|mull|>Hm.<|/mull|>Sun."),
+        ({"thought": ""}, "<think>\n", "Hm.\n</think>\nSun."),
+        ({"thought": ""}, "{% if enable_thinking is false %}<|mull|><|/mull|>{% endif %}", "<|mull|>Hm.<|/mull|>Sun."),
+        ({}, "[MUSE][/MUSE]", "[MUSE]Hm.[/MUSE]Sun."),
+        ({"text": SAID}, "", "[MUSE]Hm.[/MUSE]<say>Sun.</say>"),
+    ],
+)
+def test_reasoning_markers_are_found_wherever_the_template_has_them(speaking, parts, prefilled, written):
+    template = chatml("", **parts).replace(OPENS_REPLY, OPENS_REPLY + prefilled)
+    assert read(speaking(template, ("<|mull|>",)), written) == ("Sun.", "Hm.", [])
 
 
 NEXT = "<|end|><|start|>assistant"

@@ -48,7 +48,7 @@ class ConstraintCompiler:
             compiled = checked(
                 partial(grammar.no_calls_grammar, syntax, names or ["tool"]), "tool_choice", "tool_choice"
             )
-        if compiled is None and (budget is None or structure.reasoning == "none"):
+        if compiled is None and (budget is None or structure.reasoning in ("none", "closed")):
             return None, notices
         if compiled is None and syntax.layout == "harmony":
             after_budget = checked(

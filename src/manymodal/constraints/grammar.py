@@ -4,17 +4,20 @@ import copy
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from llguidance import grammar_from
 
-from manymodal.constraints.arguments import ARGUMENT_SPACING, arguments_rule
 from manymodal.constraints.lark import ANY_SPACE, ANY_TEXT, Lark, json_grammar, lacking, literal, spelled
+from manymodal.constraints.literals import ARGUMENT_SPACING
+from manymodal.constraints.pairs import PairsGrammar
 from manymodal.constraints.schema import narrow
 from manymodal.core.call_syntax import NAME, CallSyntax
 from manymodal.core.options import OutputFormat
 from manymodal.core.reply_structure import ReplyStructure
 from manymodal.parsing.calls import harmony
+from manymodal.parsing.calls.marked import arguments_key
 from manymodal.parsing.lexemes import leading_space, visible_lexemes
 
 # A space, or a line break with an indent: a model cannot get lost in whitespace.
@@ -59,7 +62,15 @@ def json_arguments_grammar(schema: Mapping[str, Any]) -> str:
 
 def arguments_grammar(schema: Mapping[str, Any], syntax: CallSyntax) -> str:
     lark = Lark()
-    return lark.source(arguments_rule(lark, _narrowed({"type": "object", **schema}), syntax.pairs))
+    return lark.source(_arguments(lark, schema, syntax))
+
+
+def _arguments(lark: Lark, schema: Mapping[str, Any], syntax: CallSyntax) -> str:
+    narrowed = _narrowed({"type": "object", **schema})
+    if syntax.pairs:
+        return PairsGrammar(lark, narrowed, syntax.pairs, syntax.tail).rule()
+    is_indented = syntax.head.startswith("{\n")
+    return lark.embed(json_grammar(narrowed, _ANSWER_SPACING if is_indented else ARGUMENT_SPACING))
 
 
 def without_grammar(marker: str) -> str:
@@ -78,17 +89,18 @@ def calls_grammar(structure: ReplyStructure, schemas: Mapping[str, Any], answer:
     """Calls to the tools whose schemas these are. Unless a call is required, the answer may come instead."""
     syntax, lark = structure.call_syntax, Lark()
     assert syntax
-    arguments = {
-        name: arguments_rule(lark, _narrowed({"type": "object", **schema}), syntax.pairs)
-        for name, schema in schemas.items()
-    }
+    arguments = {name: _arguments(lark, schema, syntax) for name, schema in schemas.items()}
     # With no marker to tell a call from an answer in JSON, the two must be cut into the same lexemes.
     by_token = bool(answer) and not syntax.opener and syntax.head.startswith("{")
 
     def call_after(opener: str) -> str:
-        heads = {name: f"{opener} {_head(syntax, name)}" for name in arguments}
-        each = (f"{head if by_token else lark.terminal(head)} {arguments[name]}" for name, head in heads.items())
-        return lark.rule(f"({' | '.join(each)}) {lark.terminal(spelled(syntax.tail))}")
+        each = []
+        for name, rule in arguments.items():
+            head = f"{opener} ({' | '.join(_head(head, name) for head in syntax.heads)})"
+            each.append(
+                f"{head if by_token else lark.terminal(head)} {rule} {lark.terminal(spelled(syntax.tail_of(name)))}"
+            )
+        return lark.rule(" | ".join(each))
 
     call = call_after("")
     repeats = syntax.separator is not None and not structure.one_call
@@ -106,16 +118,25 @@ def calls_grammar(structure: ReplyStructure, schemas: Mapping[str, Any], answer:
     lead_in = literal(syntax.lead_in) + "?" * (syntax.layout == "marked" and syntax.lead_in.isspace())
     start = f"{lead_in} {lark.terminal(spelled(syntax.opener))} {call} {more} {closer or space + '?' * bool(space)}"
     if answer and not structure.calls_required:
+        answer = _without_key(answer, arguments_key(syntax.head)) if by_token else answer
         start += f" | {_answer_lead_in(structure)} {lark.embed(format_grammar(answer))}"
     return lark.source(start)
 
 
-def _head(syntax: CallSyntax, name: str) -> str:
-    if syntax.layout == "harmony":
-        return f"({' | '.join(literal(head.replace(NAME, name)) for head in harmony.HEADS)})"
-    if not syntax.head.startswith("{"):
-        return spelled(syntax.head_of(name))
-    tokens = [token.replace(NAME, literal(name)[1:-1]) for token in _JSON_TOKEN.findall(syntax.head)]
+def _without_key(answer: OutputFormat, key: str) -> OutputFormat:
+    """An answer that could go on as a call does would have llguidance follow two JSON grammars at once, and fail."""
+    properties = answer.definition.get("properties", {}) if answer.kind == "json" else None
+    if not isinstance(properties, dict) or key in properties:
+        return answer
+    schema = _narrowed(answer.definition)
+    schema["properties"] = schema.get("properties", {}) | {key: False}
+    return replace(answer, definition={"additionalProperties": True} | schema)
+
+
+def _head(head: str, name: str) -> str:
+    if not head.startswith("{"):
+        return spelled(head.replace(NAME, name))
+    tokens = [token.replace(NAME, literal(name)[1:-1]) for token in _JSON_TOKEN.findall(head)]
     return " ".join(spelled(token) + "?" * token.isspace() for token in tokens)
 
 
@@ -126,7 +147,7 @@ def _calls_among_text(lark: Lark, syntax: CallSyntax, call: str, more: str, clos
         return f"{lark.terminal(preamble)}? {call} | {final}" if syntax.answer_lead_in else final
     text = lark.terminal(ANY_TEXT)
     at_the_start = f" | {ANY_SPACE} {literal(syntax.trigger.strip())}" if syntax.layout != "marked" else ""
-    opened = lark.rule(f"{text} {literal(syntax.trigger)}{at_the_start}", "[lazy]")
+    opened = lark.lazy(f"{text} {literal(syntax.trigger)}{at_the_start}")
     first = f"{opened} {lark.terminal(spelled(syntax.opener.removeprefix(syntax.trigger)))} {call}"
     if closer:
         return f"({first} {more} {closer})* {text}"
@@ -138,8 +159,9 @@ def _calls_among_text(lark: Lark, syntax: CallSyntax, call: str, more: str, clos
 
 def _not_beginning_a_call(syntax: CallSyntax, names: list[str]) -> str:
     """Any text that the reader would not take for a call, however it is spaced."""
-    before, _, after = (syntax.opener + syntax.head).partition(NAME)
-    named = f"({' | '.join(map(literal, names))})"
-    lexemes = [*map(spelled, visible_lexemes(before)), named, *map(spelled, visible_lexemes(after)[:1])]
-    beginning = " ".join(f"{ANY_SPACE} {lexeme}" for lexeme in lexemes)
-    return f"{ANY_TEXT} & ~({beginning} {ANY_TEXT})"
+    named, beginnings = f"({' | '.join(map(literal, names))})", []
+    for head in syntax.heads:
+        before, _, after = (syntax.opener + head).partition(NAME)
+        lexemes = [*map(spelled, visible_lexemes(before)), named, *map(spelled, visible_lexemes(after)[:1])]
+        beginnings.append(" ".join(f"{ANY_SPACE} {lexeme}" for lexeme in lexemes))
+    return f"{ANY_TEXT} & ~(({' | '.join(beginnings)}) {ANY_TEXT})"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from manymodal.constraints.cache import Grammar, GrammarCache
+from manymodal.constraints.matcher import Matcher
 from manymodal.constraints.vocabulary import Vocabulary
 from manymodal.core.errors import InvalidRequest
 from manymodal.core.reply_structure import ReasoningMarkers, ReplyStructure
@@ -92,6 +93,8 @@ class RulesGuide:
                 f"The constraint is too complex to enforce: {self._matcher.get_error().splitlines()[0][:300]}"
             )
         banned = np.unpackbits(~bits, count=self._vocabulary.size, bitorder="little").view(np.bool_)
+        if np.count_nonzero(bits) == 1:
+            self._allow_whole_markers(self._matcher, banned)
         if self.satisfied:
             banned[self._stops] = False
             # A model that wants to chat after its calls would otherwise be pressed into one call after another.
@@ -124,6 +127,14 @@ class RulesGuide:
             self._matcher.consume_tokens(self._vocabulary(answer.encode()))
         elif self._matcher and was_inside:
             self._force_unfinished()
+
+    def _allow_whole_markers(self, matcher: Matcher, banned: TokenMask) -> None:
+        """Where two markers begin alike, llguidance forces that beginning, which no model would spell by itself."""
+        tokens = self._vocabulary.tokens
+        forced = tokens[int(banned.argmin())]
+        for marker in self._vocabulary.markers:
+            if banned[marker] and tokens[marker].startswith(forced) and matcher.validate_tokens([marker]):
+                banned[marker] = False
 
     def _enforce_budget(self) -> None:
         budget, splitter = self._rules.reasoning_budget, self._splitter

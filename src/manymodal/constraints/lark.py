@@ -36,8 +36,12 @@ class Lark:
         """One lexeme. The lexer is greedy and never goes back, so text must share one with the marker that ends it."""
         return self._define("T", body, lambda: body) if body.strip() else ""
 
-    def rule(self, body: str, options: str = "") -> str:
-        return self._define("r", body, lambda: body, options)
+    def lazy(self, body: str) -> str:
+        """A lexeme that ends at its first match."""
+        return self._define("r", body, lambda: body, "[lazy]")
+
+    def rule(self, body: str) -> str:
+        return self._define("r", body, lambda: body)
 
     def recursive_rule(self, key: str, write: Callable[[], str]) -> str:
         """`write` may ask for this same key."""

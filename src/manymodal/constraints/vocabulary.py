@@ -24,6 +24,7 @@ class Vocabulary:
         self.tokens = [b"" if i in hidden_ids else tokenizer.piece(i) for i in range(size)] + [b"<end>"]
         self.special_token_ids = [size]
         self._id_of = {piece: token_id for token_id, piece in enumerate(self.tokens[:size]) if piece}
+        self.markers = [i for i in tokenizer.added if i < size and len(self.tokens[i]) > 1]
         self.compiled = LLTokenizer(TokenizerWrapper(self))  # holds the GIL, for about 3 ms a thousand tokens
 
     def __call__(self, text: bytes) -> list[int]:

@@ -21,6 +21,7 @@ class PairSyntax:
     quote: str = ""  # around a string. Without one, a string is raw text up to the closer
     string_opener: str = ""  # in place of value_opener, where that tells raw text from other values
     sorts_keys: bool = False
+    prints_python: bool = False  # for the lists and objects among raw values
 
     @property
     def is_python(self) -> bool:
@@ -41,8 +42,16 @@ class CallSyntax:
     pairs: PairSyntax | None = None  # None for a JSON object
     lead_in: str = ""  # what the template writes between the prompt and the opener
     answer_lead_in: str = ""  # written before a formatted answer
-    variants: tuple["CallSyntax", ...] = ()  # also read, when the syntax had to be guessed
+    other_heads: tuple[str, ...] = ()  # that the model also writes
+    variants: tuple["CallSyntax", ...] = ()  # read as well, but never asked for
     layout: Literal["marked", "harmony", "react", "resumed react"] = "marked"
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        return self.head, *self.other_heads
 
     def head_of(self, name: str) -> str:
         return self.head.replace(NAME, name)
+
+    def tail_of(self, name: str) -> str:
+        return self.tail.replace(NAME, name)

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from manymodal.core.call_syntax import CallSyntax
 
-ReasoningState = Literal["none", "may_open", "open"]
+# After a prompt that has closed it, a model may still write an empty reasoning, but is not let into one by a grammar.
+ReasoningState = Literal["none", "closed", "may_open", "open"]
 
 
 @dataclass(frozen=True)

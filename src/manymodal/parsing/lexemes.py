@@ -6,8 +6,8 @@ from functools import lru_cache
 from manymodal.core.call_syntax import FILLERS, KEY, NAME
 
 SLOTS = NAME + KEY + "".join(FILLERS)
-# <tag>, [TAG], and a word between two of the symbols that some makers use for brackets.
-MARKER = re.compile(rf"<[^<>\n{SLOTS}]{{1,60}}>|\[/?[A-Z][A-Z_ ]*\]|[^\x00-\x7f\w{SLOTS}]/?\w+[^\x00-\x7f\w{SLOTS}]")
+_SYMBOL = rf"[^\x00-\x7f\w{SLOTS}]"  # such as some tokenizers use for brackets
+MARKER = re.compile(rf"<[^<>\n{SLOTS}]{{1,60}}>|\[\[/?\w+\]\]|\[/?(?:[A-Z][A-Z_ ]*|[a-z_]+)\]|{_SYMBOL}/?\w+{_SYMBOL}")
 _LEXEME = re.compile(rf"{MARKER.pattern}|\w+|.", re.DOTALL)
 
 

@@ -9,12 +9,13 @@ _TRAILING = " \t\r\n\ufffd"
 
 class ReasoningSplitter:
     def __init__(self, structure: ReplyStructure) -> None:
-        self.state = {"none": "answer", "may_open": "undecided", "open": "inside"}[structure.reasoning]
+        self.state = {"none": "answer", "open": "inside"}.get(structure.reasoning, "undecided")
         self.has_reasoned = self.state == "inside"
         self.pieces = 0  # how many have come between the markers
         self._opener, self._closer = structure.markers.opener.strip(), structure.markers.closer
         self._gap = structure.markers.gap
         self._held = ""
+        self._space: list[str] = []  # after the reasoning so far, which counts only if more follows
         self._begun = False
         self._exact = structure.formatted
 
@@ -24,7 +25,7 @@ class ReasoningSplitter:
         if self.state == "undecided":
             return self._opener.removeprefix(self._held.lstrip())
         if self.state == "inside":
-            return self._closer.removeprefix(self._held[unfinished_start(self._held, self._closer) :])
+            return self._closer.removeprefix(self._held)
         return self._gap.removeprefix(self._held) if self.state == "gap" else ""
 
     def feed(self, text: str, *, final: bool = False) -> tuple[str, str]:
@@ -54,12 +55,20 @@ class ReasoningSplitter:
 
     def _look_for_closer(self, text: str, final: bool) -> tuple[str, str]:
         text, closed, rest = (text if self._begun else text.lstrip()).partition(self._closer)
-        reasoning = text[: len(text) if closed or final else unfinished_start(text, self._closer)].rstrip(_TRAILING)
-        self._begun |= bool(reasoning)
+        certain = len(text) if closed or final else unfinished_start(text, self._closer)
+        reasoning = text[:certain].rstrip(_TRAILING)
         if closed:
             self.state = "gap"
         else:
-            self._held = text[len(reasoning) :]
+            self._held = text[certain:]
+        if reasoning:
+            self._begun, self._space, reasoning = (
+                True,
+                [text[len(reasoning) : certain]],
+                "".join(self._space) + reasoning,
+            )
+        elif self._begun:
+            self._space.append(text[:certain])
         return reasoning, rest
 
     def _skip_exact_gap(self, text: str) -> str:

@@ -65,6 +65,6 @@ class ModelSyntax:
         opener, closer = self.reasoning.opener.strip(), self.reasoning.closer
         if chat.ending == "continue" and (begun := chat.messages[-1].text):
             return "open" if begun.rfind(opener) > begun.rfind(closer) else "none"
-        if chat.ending == "none" or prompt_end.endswith(closer):
+        if chat.ending == "none":
             return "none"
-        return "open" if prompt_end.endswith(opener) else "may_open"
+        return "closed" if prompt_end.endswith(closer) else "open" if prompt_end.endswith(opener) else "may_open"

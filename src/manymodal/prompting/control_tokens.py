@@ -15,9 +15,17 @@ from typing import Any
 from tokenizers import AddedToken
 
 from manymodal.core.errors import LoadError
+from manymodal.parsing.lexemes import MARKER
 from manymodal.tokenizing.tokenizer import Tokenizer
 
 _BARRED_MARKER = re.compile("<[|\uff5c].+[|\uff5c]>")
+_ABOUT_TOOLS_OR_REASONING = re.compile("tool|function.?call|think", re.IGNORECASE)
+
+
+def _steers(spelling: str, template_source: str) -> bool:
+    """Some vocabularies also add ordinary tags, such as HTML's."""
+    is_marker = spelling[0] in "<[" or bool(MARKER.fullmatch(spelling))
+    return is_marker and (spelling in template_source or bool(_ABOUT_TOOLS_OR_REASONING.search(spelling)))
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
@@ -46,7 +54,7 @@ class ControlTokens:
             for token_id, token in tokenizer.added.items()
             if token_id in tokenizer.special_ids
             or _BARRED_MARKER.fullmatch(token.content)
-            or (token.content[0] in "<[" and token.content in template_source)
+            or _steers(token.content, template_source)
         }
         self._ids = set(self._id_of.values()) - {tokenizer.pretrained.unk_token_id}
         self._ids |= {tokenizer.pretrained.eos_token_id} & set(self._id_of.values())  # it may double as unknown

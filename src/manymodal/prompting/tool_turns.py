@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from manymodal.core.request import Message, Part
+from manymodal.prompting.control_tokens import Verbatim
 
 # For a template that wants the assistant to speak between a result and the user.
 _ACKNOWLEDGEMENT = Message("assistant", ("OK.",))
@@ -40,7 +41,7 @@ def start_of_tool_loop(messages: Sequence[Message]) -> int:
 def results_as_user_turn(results: Sequence[Message]) -> Message:
     parts: list[Part] = []
     for message in results:
-        parts += ["\n<tool_response>\n" if parts else "<tool_response>\n", *message.parts, "\n</tool_response>"]
+        parts += [Verbatim("\n" * bool(parts) + "<tool_response>\n"), *message.parts, Verbatim("\n</tool_response>")]
     return Message("user", tuple(parts))
 
 

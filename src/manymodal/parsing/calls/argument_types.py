@@ -1,7 +1,7 @@
 """The JSON types that a tool's schema allows each argument, for syntaxes that do not spell types out."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 ANY_TYPE = frozenset({"string", "number", "boolean", "null", "array", "object"})
@@ -45,9 +45,13 @@ def _combined(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
             waiting += [x for key in ("anyOf", "oneOf", "allOf") if isinstance(node.get(key), list) for x in node[key]]
 
 
+def _listed(node: dict[str, Any]) -> list[Any] | None:
+    return [node["const"]] if "const" in node else node["enum"] if isinstance(node.get("enum"), list) else None
+
+
 def _stated_types(node: dict[str, Any]) -> set[str]:
-    if "const" in node or isinstance(node.get("enum"), list):
-        types = set(map(type_of_value, [node["const"]] if "const" in node else node["enum"]))
+    if (values := _listed(node)) is not None:
+        types = set(map(type_of_value, values))
     else:
         names = node.get("type") if isinstance(node.get("type"), list) else [node.get("type")]
         types = {_ALIASES.get(name.lower(), name.lower()) for name in names or () if isinstance(name, str)} & ANY_TYPE
@@ -58,9 +62,25 @@ def value_types(schema: Any, root: Any) -> frozenset[str]:
     return frozenset(kind for node in _combined(schema, root) for kind in _stated_types(node)) or ANY_TYPE
 
 
-def argument_types(parameters: Any, key: str) -> frozenset[str]:
-    objects = list(_combined(parameters, parameters))
-    declared = [
-        o["properties"][key] for o in objects if isinstance(o.get("properties"), dict) and key in o["properties"]
-    ]
-    return value_types({"anyOf": declared or [o.get("additionalProperties") for o in objects]}, parameters)
+def _properties(parameters: Any) -> Iterator[dict[str, Any]]:
+    return (
+        node["properties"] for node in _combined(parameters, parameters) if isinstance(node.get("properties"), dict)
+    )
+
+
+def declared_keys(parameters: Any) -> list[str]:
+    return [key for properties in _properties(parameters) for key in properties]
+
+
+class Expected(NamedTuple):
+    """What one argument may be."""
+
+    types: frozenset[str]
+    strings: frozenset[str]  # those that its schema lists, which are strings whatever they look like
+
+    @classmethod
+    def of(cls, parameters: Any, key: str) -> "Expected":
+        declared = [properties[key] for properties in _properties(parameters) if key in properties]
+        schema = {"anyOf": declared or [node.get("additionalProperties") for node in _combined(parameters, parameters)]}
+        listed = (value for node in _combined(schema, parameters) for value in _listed(node) or ())
+        return cls(value_types(schema, parameters), frozenset(value for value in listed if isinstance(value, str)))

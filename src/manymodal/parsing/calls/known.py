@@ -28,7 +28,9 @@ def guessed_between(opener: str, closer: str, *, is_list: bool) -> CallSyntax:
 # What our own instruction asks of a model that has no syntax.
 FALLBACK = json_between("<tool_call>", "</tool_call>")
 
-HARMONY = CallSyntax("", harmony.HEADS[0], answer_lead_in=harmony.FINAL, layout="harmony")
+HARMONY = CallSyntax(
+    "", harmony.HEADS[0], other_heads=harmony.HEADS[1:], answer_lead_in=harmony.FINAL, layout="harmony"
+)
 
 _ANSWERING = f"I now know the final answer{react.FINAL} "
 REACT = CallSyntax(

@@ -1,19 +1,28 @@
 """Reads the calls of any syntax that sets them off with markers, or that begins a reply with them."""
 
+import itertools
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from manymodal.core.call_syntax import NAME, CallSyntax
 from manymodal.core.reply_structure import ReplyStructure
 from manymodal.parsing.calls.json_text import dump_arguments, load_object
-from manymodal.parsing.calls.pairs import read_pairs
+from manymodal.parsing.calls.pairs import PairsReader
 from manymodal.parsing.calls.scanner import Scanner, Step
 from manymodal.parsing.calls.transcript import Transcript
 
 Call = tuple[str, dict[str, Any] | None]
 
+# A model that loops may begin one call after another and end none. Each would be read to the end of the reply.
+_REREAD_CHARACTERS = 100_000
 _NAME_KEY = re.compile(rf'"([^"]+)"\s*:\s*"{NAME}"')
 _LAST_KEY = re.compile(r'"([^"]+)"\s*:\s*$')
+
+
+def arguments_key(head: str) -> str:
+    """In a head that opens a JSON object."""
+    return match[1] if (match := _LAST_KEY.search(head)) else ""
 
 
 def read(text: Scanner, out: Transcript, structure: ReplyStructure) -> Step[None]:
@@ -24,35 +33,49 @@ def read(text: Scanner, out: Transcript, structure: ReplyStructure) -> Step[None
         if not (found and structure.one_call):
             yield from text.until(sink=out.add_text)
         return
-    while (yield from text.until(syntax.trigger, sink=out.add_text)):
-        text.at -= len(syntax.trigger)
-        if not (yield from _read_calls(text, out, structure)):
-            text.at += len(syntax.trigger)
-            out.add_text(syntax.trigger)
+    triggers = dict.fromkeys(one.trigger for one in _spellings(structure))
+    while trigger := (yield from text.until(*triggers, sink=out.add_text)):
+        text.at -= len(trigger)
+        if text.reread > _REREAD_CHARACTERS + 4 * text.at or not (yield from _read_calls(text, out, structure)):
+            text.at += len(trigger)
+            out.add_text(trigger)
         elif structure.one_call:
             return
 
 
+def _spellings(structure: ReplyStructure) -> tuple[CallSyntax, ...]:
+    syntax = structure.call_syntax
+    assert syntax
+    return (syntax,) if structure.calls_enforced else (syntax, *syntax.variants)
+
+
 def _read_calls(text: Scanner, out: Transcript, structure: ReplyStructure) -> Step[bool]:
     """From the opener to the closer. If no call is there, nothing is passed."""
-    first, start = structure.call_syntax, text.at
-    assert first
-    for syntax in (first,) if structure.calls_enforced else (first, *first.variants):
-        if (yield from _read_call(text, out, structure, syntax, syntax.opener)):
-            break
-    else:
+    (first, *_), start = (known := _spellings(structure)), text.at
+    if not (syntax := (yield from _read_any(text, out, structure, {one: one.opener for one in known}))):
         is_sure = structure.calls_required or (first.trigger and text.text.startswith(first.trigger, start))
         return bool(is_sure) and _drop_unnamed_call(text, structure)
-    # Llama puts a semicolon between calls, although its template cannot.
-    separator = syntax.separator if syntax.separator is not None else f";{syntax.opener}"
-    may_go_on = syntax.separator is not None or not structure.calls_enforced
-    while may_go_on and out.call_is_whole and not structure.one_call:
-        if not (yield from _read_call(text, out, structure, syntax, separator)):
-            break
+    # Llama puts a semicolon or a line break between calls, although its template cannot.
+    separators = [syntax.separator] if syntax.separator is not None else [f";{syntax.opener}", syntax.opener]
+    may_go_on = not structure.one_call and (syntax.separator is not None or not structure.calls_enforced)
+    alike = [one for one in known if one.opener == syntax.opener]
+    while may_go_on and out.call_is_whole:
+        for separator in separators:
+            if may_go_on := bool((yield from _read_any(text, out, structure, dict.fromkeys(alike, separator)))):
+                break
     if not (structure.one_call or _drop_unnamed_call(text, structure)):
         yield from text.take_loosely(syntax.closer, may_end_after=0)
         _drop_unnamed_call(text, structure)
     return True
+
+
+def _read_any(
+    text: Scanner, out: Transcript, structure: ReplyStructure, leads: Mapping[CallSyntax, str]
+) -> Step[CallSyntax | None]:
+    for syntax, lead in leads.items():
+        if (yield from _read_call(text, out, structure, syntax, lead)):
+            return syntax
+    return None
 
 
 def _drop_unnamed_call(text: Scanner, structure: ReplyStructure) -> bool:
@@ -69,7 +92,7 @@ def _read_call(text: Scanner, out: Transcript, structure: ReplyStructure, syntax
     if structure.calls_enforced:
         if name := (yield from _read_head(text, syntax, structure)):
             out.start_call(name)
-            yield from _stream_arguments(text, out, syntax, structure.tools[name])
+            yield from _stream_arguments(text, out, syntax, syntax.tail_of(name), structure.tools[name])
             return True
     else:
         read_whole = _read_envelope if syntax.head.startswith("{") else _read_named
@@ -77,43 +100,46 @@ def _read_call(text: Scanner, out: Transcript, structure: ReplyStructure, syntax
         if call and (arguments := dump_arguments(call[1])):
             out.add_call(call[0], arguments)
             return True
+    text.reread += text.at - start
     text.at = start
     return False
 
 
 def _read_head(text: Scanner, syntax: CallSyntax, structure: ReplyStructure) -> Step[str | None]:
     ran_out = False
-    for name in sorted(structure.tools, key=len, reverse=True):
-        if (yield from text.take_loosely(syntax.head, name)):
+    for name, head in itertools.product(sorted(structure.tools, key=len, reverse=True), syntax.heads):
+        if (yield from text.take_loosely(head, name)):
             return name
         ran_out |= text.ran_out
     text.ran_out = ran_out
     return None
 
 
-def _stream_arguments(text: Scanner, out: Transcript, syntax: CallSyntax, schema: Any) -> Step[None]:
+def _stream_arguments(text: Scanner, out: Transcript, syntax: CallSyntax, tail: str, schema: Any) -> Step[None]:
     """A grammar vouches for them."""
     if syntax.pairs:
-        out.call_is_whole = yield from read_pairs(text, out.add_arguments, syntax.pairs, syntax.tail, schema)
+        reader = PairsReader(text, syntax.pairs, tail, schema, forgiving=False)
+        out.call_is_whole = yield from reader.read(out.add_arguments)
     else:
         yield from text.skip_space()
         out.call_is_whole = (yield from text.json_object(out.add_arguments)) is not None
-    if not out.call_is_whole or not (syntax.pairs or (yield from text.take_loosely(syntax.tail))):
+    if not out.call_is_whole or not (syntax.pairs or (yield from text.take_loosely(tail))):
         yield from text.until()
 
 
 def _read_named(text: Scanner, syntax: CallSyntax, structure: ReplyStructure) -> Step[Call | None]:
     if not (name := (yield from _read_head(text, syntax, structure))):
         return None
+    tail = syntax.tail_of(name)
     if syntax.pairs:
         pieces: list[str] = []
-        is_whole = yield from read_pairs(text, pieces.append, syntax.pairs, syntax.tail, structure.tools[name])
-        return (name, load_object("".join(pieces))) if is_whole else None
-    if syntax.tail.strip() and (yield from text.take_loosely(syntax.tail)):
+        reader = PairsReader(text, syntax.pairs, tail, structure.tools[name], forgiving=True)
+        return (name, load_object("".join(pieces))) if (yield from reader.read(pieces.append)) else None
+    if tail.strip() and (yield from text.take_loosely(tail)):
         return name, {}
     yield from text.skip_space()
     body = yield from text.json_object()
-    return (name, load_object(body)) if body and (yield from text.take_loosely(syntax.tail, may_end_after=0)) else None
+    return (name, load_object(body)) if body and (yield from text.take_loosely(tail, may_end_after=0)) else None
 
 
 def _read_envelope(text: Scanner, syntax: CallSyntax, structure: ReplyStructure) -> Step[Call | None]:
@@ -133,7 +159,7 @@ def _call_in(fields: dict[str, Any], head: str) -> Call | None:
     while (inner := [value for value in fields.values() if isinstance(value, dict)]) and name_keys[0] not in fields:
         fields = inner[0]  # as in {"type": "function", "function": {...}}
     name = fields.pop(name_keys[0], None)
-    given = [fields.pop(key) for key in (*_LAST_KEY.findall(head), "arguments", "parameters") if key in fields]
+    given = [fields.pop(key) for key in (arguments_key(head), "arguments", "parameters") if key in fields]
     arguments = given[0] if given else None
     if isinstance(arguments, str):
         arguments = load_object(arguments or "{}")

@@ -22,6 +22,7 @@ class ReplyReader:
         self._framed, self._text, self._out = Scanner(), Scanner(), Transcript()
         self._unframing: Step[None] | None = None
         self._unframed: list[str] = []
+        self._reasoning: list[str] = []
         syntax = structure.call_syntax
         self._steps = _READERS[syntax.layout](self._text, self._out, structure) if syntax else None
         self.done = False  # nothing that the model could add would count
@@ -33,6 +34,10 @@ class ReplyReader:
     def feed(self, text: str, usage: Usage, *, final: bool = False, cut_short: bool = False) -> list[Event]:
         reasoning, answer = self._splitter.feed(text, final=final)
         answer = self._without_frame(answer, final)
+        if self._structure.tools and not self._structure.calls_enforced:
+            self._reasoning.append(reasoning)
+            if final and not cut_short and self._splitter.state == "inside":
+                answer = self._calls_ending_the_reasoning()
         events: list[Event] = [Reasoning(reasoning, usage)] if reasoning else []
         if self._steps is None:
             return [*events, Text(answer, (), usage)] if answer else events
@@ -53,6 +58,15 @@ class ReplyReader:
                     events.append(CallArguments(piece, usage, kind != "arguments"))
         self._out.pieces.clear()
         return events
+
+    def _calls_ending_the_reasoning(self) -> str:
+        """Models sometimes call a tool and end their turn without closing the reasoning."""
+        syntax, reasoning = self._structure.call_syntax, "".join(self._reasoning)
+        if not (syntax and syntax.trigger and syntax.trigger in reasoning):
+            return ""
+        calls = reasoning[reasoning.index(syntax.trigger) :]
+        events = ReplyReader(replace(self._structure, reasoning="none")).feed(calls, Usage(), final=True)
+        return "" if any(isinstance(event, Text) for event in events) else calls
 
     def _without_frame(self, answer: str, final: bool) -> str:
         frame, formatted = self._structure.frame, self._structure.formatted

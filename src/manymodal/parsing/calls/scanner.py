@@ -29,6 +29,7 @@ class Scanner:
         self.at = 0
         self.ended = ended
         self.cut_short = False  # it ended before the model had finished
+        self.reread = 0  # characters that were read as a call in vain
         self.ran_out = False  # the last loose match failed only because the text ended
 
     def finish(self, step: Step[T]) -> T:

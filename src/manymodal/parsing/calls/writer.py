@@ -13,7 +13,7 @@ def write_calls(syntax: CallSyntax, calls: Sequence[ToolCall]) -> str:
     for index, call in enumerate(calls):
         head, tail = (
             part.replace(CALL_ID, f"call{index:05}").replace(INDEX, str(index))
-            for part in (syntax.head_of(call.name), syntax.tail)
+            for part in (syntax.head_of(call.name), syntax.tail_of(call.name))
         )
         written.append(head + (_pairs(syntax.pairs, call.arguments) if syntax.pairs else call.arguments or "{}") + tail)
     separator = f"{syntax.closer}\n{syntax.opener}" if syntax.separator is None else syntax.separator

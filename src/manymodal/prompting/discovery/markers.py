@@ -9,6 +9,13 @@ from manymodal.parsing.lexemes import MARKER, lexemes
 
 _OPENING_WORDS = re.compile("start|begin", re.IGNORECASE)
 _CLOSING = re.compile(r"^\W*/|(?<![a-z])end(?![a-z])|^<[^|]+\|>$", re.IGNORECASE)
+_UNCLOSING = (
+    (r"^(\W*?)/", r"\1"),
+    (r"^<(\w+)\|>$", r"<|\1>"),
+    ("end_of", "begin_of"),
+    ("END", "START"),
+    ("end", "start"),
+)
 _LITERAL_PATTERN = re.compile(r"(?:\\s\*)?((?:\\\W|[^\\()\[\]{}|?*+.^$])+)(?:\\s\*)?")
 
 
@@ -39,7 +46,19 @@ class Markers:
         """Openers whose names match, from the added tokens and the texts, each with its closer or else ""."""
         candidates = dict.fromkeys([*(found for text in texts for found in MARKER.findall(text)), *self.added])
         named = [marker for marker in candidates if re.search(words, marker, re.IGNORECASE)]
-        return [(marker, _closer_of(marker, named)) for marker in named if not _CLOSING.search(marker)]
+        return [(marker, _closer_among(marker, named)) for marker in named if not _CLOSING.search(marker)]
+
+
+def opener_of(closer: str) -> str:
+    """As it would usually be spelled. Empty if this does not look like a closer."""
+    for pattern, replacement in _UNCLOSING:
+        if (opener := re.sub(pattern, replacement, closer, count=1)) != closer:
+            return opener
+    return ""
+
+
+def closer_of(opener: str) -> str:
+    return re.sub(r"^\W+", r"\g<0>/", opener)
 
 
 def _literal(field: Mapping[str, Any], key: str) -> str:
@@ -50,7 +69,7 @@ def _literal(field: Mapping[str, Any], key: str) -> str:
     return re.sub(r"\\(\W)", r"\1", match[1]).strip() if match else ""
 
 
-def _closer_of(opener: str, markers: Iterable[str]) -> str:
+def _closer_among(opener: str, markers: Iterable[str]) -> str:
     ended = _OPENING_WORDS.sub("end", opener).lower()
     mirrored = re.sub(r"^<\|(\w+)>$", r"<\1|>", opener)
     for marker in markers:

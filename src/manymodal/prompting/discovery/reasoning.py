@@ -4,10 +4,11 @@ import re
 from dataclasses import replace
 
 from manymodal.core.reply_structure import AnswerFrame, ReasoningMarkers
-from manymodal.core.request import Chat
-from manymodal.parsing.lexemes import common_prefix, leading_space, lexemes
+from manymodal.core.request import Chat, Message
+from manymodal.parsing.lexemes import MARKER, common_prefix, leading_space, lexemes
+from manymodal.prompting.control_tokens import Verbatim
 from manymodal.prompting.discovery import samples
-from manymodal.prompting.discovery.markers import Markers
+from manymodal.prompting.discovery.markers import Markers, closer_of, opener_of
 from manymodal.prompting.discovery.samples import ANSWER, ANSWERED, REASONING, THINKING_ON, after_question
 from manymodal.prompting.rendering import THINKING_PART, Renderer
 
@@ -57,11 +58,16 @@ def find_reasoning_and_frame(
     prompts = [after_question(renderer, ending="reply", **variables) for variables in ({}, THINKING_ON)]
     earlier_answer, found, _ = after_question(renderer, ANSWERED, samples.ASKED_AGAIN, ending="reply").partition(ANSWER)
     header = common_prefix(*prompts, earlier_answer)
-    reasoning = _shown_reasoning(renderer, markers, header, prompts[1]) or named_reasoning(markers, renderer.source)
+    reasoning = (
+        _shown_reasoning(renderer, markers, header, prompts[1])
+        or named_reasoning(markers, renderer.source)
+        or _dropped_reasoning(renderer)
+        or _prefilled_reasoning(renderer, markers, header)
+    )
     opener = without_reasoning(earlier_answer.removeprefix(header), reasoning and replace(reasoning, gap=""))
     prefilled = without_reasoning(prompts[0].removeprefix(header), reasoning).strip()
     if not found or not opener.strip() or prefilled not in ("", opener.strip()):
-        return reasoning, _described_frame(renderer, markers) if reasoning else None
+        return _with_frame_after_reasoning(renderer, markers, reasoning) if reasoning else (None, None)
     if reasoning and reasoning.gap.rstrip().endswith(opener.strip()):
         reasoning = replace(
             reasoning, gap=reasoning.gap.rstrip().removesuffix(opener.strip()).removesuffix(leading_space(opener))
@@ -80,8 +86,31 @@ def _shown_reasoning(renderer: Renderer, markers: Markers, header: str, prompt: 
     gap = between.removeprefix(closer) if is_answered else leading_space(between.removeprefix(closer))
     opener = before.removeprefix(common_prefix(header, before))
     if not opener.strip():  # the prompt always opens it, or only the prompt does
-        opener = _from_last_mention(before) or prompt.removeprefix(header)
+        mirrored = opener_of(closer) if before.rstrip().endswith(opener_of(closer)) else ""
+        opener = mirrored or _from_last_mention(before) or prompt.removeprefix(header)
     return ReasoningMarkers(opener.rstrip(), closer, gap) if opener.strip() and closer not in markers.ends else None
+
+
+def _dropped_reasoning(renderer: Renderer) -> ReasoningMarkers | None:
+    """A template may know its closer only in order to cut what comes before it from a past answer."""
+    for closer in filter(opener_of, dict.fromkeys(MARKER.findall(renderer.source))):
+        answered = Message("assistant", (Verbatim(opener_of(closer) + REASONING + closer + ANSWER),))
+        shown = after_question(renderer, answered, samples.ASKED_AGAIN, ending="reply")
+        if ANSWER in shown and REASONING not in shown:
+            return ReasoningMarkers(opener_of(closer), closer, gap="")
+    return None
+
+
+def _prefilled_reasoning(renderer: Renderer, markers: Markers, header: str) -> ReasoningMarkers | None:
+    """A prompt may open the reasoning, or hold an empty one to switch it off."""
+    for variables in (THINKING_ON, dict.fromkeys(THINKING_ON, False)):
+        prefilled = after_question(renderer, ending="reply", **variables).removeprefix(header).strip()
+        opener = markers.leading(prefilled)
+        closer, rest = closer_of(opener), prefilled.removeprefix(opener).strip()
+        is_known = closer in markers.added or re.search(_ABOUT_REASONING, opener, re.IGNORECASE)
+        if opener and (rest == closer or (is_known and not rest)):
+            return ReasoningMarkers(opener, closer, gap="")
+    return None
 
 
 def _from_last_mention(text: str) -> str:
@@ -90,8 +119,14 @@ def _from_last_mention(text: str) -> str:
     return "".join(parts[places[-1] :]) if places else ""
 
 
-def _described_frame(renderer: Renderer, markers: Markers) -> AnswerFrame | None:
-    """One that the template asks for in words, and does not write itself."""
+def _with_frame_after_reasoning(
+    renderer: Renderer, markers: Markers, reasoning: ReasoningMarkers
+) -> tuple[ReasoningMarkers, AnswerFrame | None]:
+    """One that the template writes only beside reasoning, or only asks for in words."""
+    closer = markers.leading(_with_reasoning(renderer).partition(ANSWER)[2].lstrip())
+    if (opener := opener_of(closer)) and opener in reasoning.gap:
+        frame = AnswerFrame(opener, closer, only_after_reasoning=True)
+        return replace(reasoning, gap=reasoning.gap.partition(opener)[0]), frame
     prompt = samples.probe(renderer, Chat((samples.ASKED,), template_variables=THINKING_ON))
-    pairs = replace(markers, added=()).named(r"^<\W*(response|answer)\W*>$", prompt) if prompt else []
-    return next((AnswerFrame(*pair, only_after_reasoning=True) for pair in pairs if pair[1]), None)
+    pairs = replace(markers, added=()).named(r"^<\W*(response|answer)\W*>$", prompt)
+    return reasoning, next((AnswerFrame(*pair, only_after_reasoning=True) for pair in pairs if pair[1]), None)
