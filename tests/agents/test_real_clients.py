@@ -16,8 +16,10 @@ from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 
 from tests.support.http import serving, user
-from tests.support.outside import SMOL_TEXT, downloaded
+from tests.support.outside import SMOL_TEXT, SMOL_TEXT_LARGER, downloaded
 from tests.support.running import load
+from tests.support.scripting import turn
+from tests.support.tools import past_call
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +41,12 @@ def smol():
     with pytest.MonkeyPatch.context() as environment, serving(load(downloaded(SMOL_TEXT), "smol")) as api:
         environment.setenv("LANGSMITH_TRACING_V2", "false")
         agents.set_tracing_disabled(True)
+        yield api
+
+
+@pytest.fixture(scope="module")
+def untrained():
+    with serving(load(downloaded(SMOL_TEXT_LARGER))) as api:
         yield api
 
 
@@ -142,3 +150,21 @@ def test_two_hundred_sampled_replies_validate_or_run_out(smol):
         for choice in choices:
             if choice["finish_reason"] == "stop":
                 jsonschema.validate(json.loads(choice["message"]["content"]), schema)
+
+
+@pytest.mark.parametrize(
+    ("question", "arguments", "result", "fact"),
+    [
+        ("How deep is the lake?", {"thing": "lake"}, "82 metres", "82"),
+        ("Who is on call tonight?", {"thing": "rota"}, '{"on_call": "Ingrid"}', "Ingrid"),
+    ],
+)
+def test_a_model_with_no_syntax_answers_from_a_result_and_does_not_call_again(
+    untrained, question, arguments, result, fact
+):
+    look_up = {"name": "look_up", "parameters": {"type": "object", "properties": {"thing": {"type": "string"}}}}
+    asked = turn("assistant", None, tool_calls=[past_call("look_up", json.dumps(arguments))])
+    fields = {"messages": [user(question), asked, turn("tool", result)], "temperature": 0, "max_tokens": 30}
+    message = untrained.chat(**fields, tools=[{"type": "function", "function": look_up}])["choices"][0]["message"]
+    assert "tool_calls" not in message
+    assert fact in message["content"]

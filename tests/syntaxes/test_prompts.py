@@ -103,8 +103,7 @@ def test_the_fallback_keeps_the_system_text_and_the_reasoning_and_asks_for_an_an
         "Looks out.",
         "answer from it",
         "<think>\nMusing\n</think>",
-        "Sunny",
-        "answer my question",
+        "<tool_response>\nSunny",
     )
 
 
@@ -115,6 +114,7 @@ def test_a_syntax_that_cannot_be_worked_out_gets_the_fallback_and_a_log_line(tmp
     assert "No syntax for tool calls" in caplog.text
     prompt = shown(family, [user("Go"), calling(OSLO), SUN], tools=[WEATHER])
     assert prompt.count("Looks out.") == 1
+    assert in_order(prompt, "Sunny", "answer my question from this result")
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}' in prompt
 
 
