@@ -23,7 +23,7 @@ from manymodal.media import audio
 from manymodal.media.pauses import cut_at_pauses
 from manymodal.weights.store import Weights
 from tests.support.clips import tone, wav
-from tests.support.http import error_of, serving, validate
+from tests.support.http import data_events, error_of, serving, validate
 from tests.support.peaks import traced
 from tests.support.running import load, wait_until
 
@@ -217,6 +217,25 @@ def test_a_window_that_cannot_be_mended_costs_only_itself(api, scribe, script, t
     scribe.start("<|0.00|> Hello.<|2.00|>", *script)
     clip = np.concatenate([beeps(2), np.zeros(30 * RATE), beeps(2)])
     assert send(api, wav(clip), language="en", temperature=temperature).json()["text"] == "Hello."
+
+
+def test_a_lost_window_is_named_in_the_reply(api, scribe):
+    clip = wav(np.concatenate([beeps(2), np.zeros(30 * RATE), beeps(2)]))
+    assert "untranscribed" not in send(api, clip, language="en").json()
+    for fields in ({}, {"response_format": "verbose_json"}, {"stream": "true"}):
+        scribe.start("<|0.00|> Hello.<|2.00|>", "<|0.00|> la la...")
+        reply = send(api, clip, language="en", **fields)
+        (lost,) = json.loads(data_events(reply.text)[-2] if "stream" in fields else reply.text)["untranscribed"]
+        assert 31 < lost["start"] <= 32 and 33.7 <= lost["end"] <= 34
+
+
+@pytest.mark.parametrize(
+    "misled", ["<|0.00|> Zeno, Kubra...", "<|0.00|>" + " Zeno" * 90 + "<|2.00|>", "<|0.00|>", "<|0.00|> beep mumble"]
+)
+def test_a_window_that_its_prompt_would_cost_is_heard_without_it(api, scribe, misled):
+    scribe.start(misled, "<|0.00|> Hello.<|2.00|>")
+    assert send(api, language="en", prompt="Zeno", temperature="0.1").json()["text"] == "Hello."
+    assert ["Zeno" in prompt for prompt in scribe.prompts()] == [True, False]
 
 
 def test_a_given_temperature_is_raised_only_to_save_a_window(api, scribe):

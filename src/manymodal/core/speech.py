@@ -98,3 +98,4 @@ class Transcribed:
     language: str  # of the text, by its English name
     duration: float  # of the whole clip
     usage: Usage  # so far
+    untranscribed: Sequence[tuple[float, float]] = ()  # so far: from and to which second the model failed on speech

@@ -68,7 +68,7 @@ class SpeechReply(ReplyTo[Transcribed]):
         read, written = self._latest.usage.prompt_tokens, self._latest.usage.completion_tokens
         usage = {"type": "tokens", "input_tokens": read, "output_tokens": written, "total_tokens": read + written}
         done = {"type": "transcript.text.done", "text": self._text(), "usage": usage}
-        return [Frame(done | self._logprobs(self._segments)), Frame("[DONE]")]
+        return [Frame(done | self._untranscribed() | self._logprobs(self._segments)), Frame("[DONE]")]
 
     def plain_text(self) -> str | None:
         match self._body.response_format:
@@ -84,6 +84,7 @@ class SpeechReply(ReplyTo[Transcribed]):
         assert self._latest
         duration = round(self._latest.duration, 3)
         reply = {"text": self._text(), "usage": {"type": "duration", "seconds": math.ceil(self._latest.duration)}}
+        reply |= self._untranscribed()
         if self._body.response_format != "verbose_json":
             return reply | self._logprobs(self._segments)
         about: Json = {"task": self._task, "language": self._latest.language, "duration": duration}
@@ -95,6 +96,11 @@ class SpeechReply(ReplyTo[Transcribed]):
 
     def _text(self) -> str:
         return "".join(segment.text.rstrip() for segment in self._segments).lstrip()
+
+    def _untranscribed(self) -> Json:
+        assert self._latest
+        stretches = [{"start": start, "end": end} for start, end in self._latest.untranscribed]
+        return {"untranscribed": stretches} if stretches else {}
 
     def _logprobs(self, segments: Iterable[Segment]) -> Json:
         if not self._body.include:

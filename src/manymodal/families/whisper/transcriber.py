@@ -38,7 +38,7 @@ _FEWEST_FRAMES = 10  # that can hold a word
 
 @dataclass(frozen=True, kw_only=True)
 class Clip(Prompt):
-    """The token ids are those of the request's prompt, which every window is shown."""
+    """The token ids are those of the request's prompt, which every window is shown at first."""
 
     request: SpeechRequest
     runs: Iterator[Samples]  # decoded as they are asked for
@@ -54,6 +54,7 @@ class Transcriber:
         self._sampling, self._language = sampling, clip.languages[0] if len(clip.languages) == 1 else None
         self._detecting = asyncio.Lock()
         self._usage = Usage()
+        self._lost: list[tuple[float, float]] = []
 
     async def events(self) -> AsyncGenerator[Transcribed, None]:
         pending: deque[tuple[asyncio.Task[list[Segment]], int]] = deque()
@@ -80,7 +81,7 @@ class Transcriber:
     async def _report(self, work: asyncio.Task[list[Segment]], end: int) -> Transcribed:
         segments = await work
         usage = replace(self._usage, audio_seconds=end / RATE)
-        return Transcribed(segments, LANGUAGES[self._written_language], self._clip.duration, usage)
+        return Transcribed(segments, LANGUAGES[self._written_language], self._clip.duration, usage, sorted(self._lost))
 
     @property
     def _written_language(self) -> str:
@@ -92,7 +93,11 @@ class Transcriber:
             return []  # given silence, Whisper makes something up
         window = Window(passage.samples)
         language = await self._language_in(window)
-        attempt = await self._attempt(window, language, self._sampling.temperature)
+        context = self._clip.token_ids
+        attempt = await self._attempt(window, context, language, self._sampling.temperature)
+        if context and _may_be_misled(attempt, passage):
+            context = ()
+            attempt = await self._attempt(window, context, language, self._sampling.temperature)
         if _is_not_speech(attempt, passage, doubted=doubted):
             return []
         if _is_stuck(attempt) and passage.seconds >= _SHORTEST_TO_HALVE_SECONDS:
@@ -101,7 +106,7 @@ class Transcriber:
             first, second = await asyncio.to_thread(passage.halves)
             doubted = attempt.output.no_speech_prob > _NO_SPEECH
             return await self._transcribe(first, doubted=doubted) + await self._transcribe(second, doubted=doubted)
-        attempt = await self._best_of_warmer(attempt, window, language)
+        attempt = await self._best_of_warmer(attempt, window, context, language)
         window.encoded = None
 
         spans = attempt.spans
@@ -110,6 +115,7 @@ class Transcriber:
         closed = [span for span in spans if span.end is not None]
         if not closed and _is_stuck(attempt):
             log.warning("No text is given for %.1f s of a clip, on which the model repeats itself.", passage.seconds)
+            self._lost.append((passage.time(0), passage.time(passage.frames)))
             return []
         if spans:
             self._language = self._language or language
@@ -139,7 +145,7 @@ class Transcriber:
                 self._language = languages[output.token_ids[0]]
             return self._language
 
-    async def _best_of_warmer(self, first: Attempt, window: Window, language: str) -> Attempt:
+    async def _best_of_warmer(self, first: Attempt, window: Window, context: Sequence[int], language: str) -> Attempt:
         """A temperature that the request gave is raised only for a window that would otherwise be lost."""
         if first.temperature and not (first.ran_out and all(span.end is None for span in first.spans)):
             return first
@@ -147,14 +153,14 @@ class Transcriber:
         for temperature in (warmer for warmer in _WARMER if warmer > first.temperature):
             if _is_sound(attempts[-1]):
                 break
-            attempts.append(await self._attempt(window, language, temperature))
+            attempts.append(await self._attempt(window, context, language, temperature))
         if _is_stuck(first):  # enough heat breaks any loop, but with words that nobody said
             return attempts[-1] if _is_sound(attempts[-1]) else first
         return max(attempts, key=lambda attempt: (not attempt.ran_out, not _is_stuck(attempt), attempt.avg_logprob))
 
-    async def _attempt(self, window: Window, language: str, temperature: float) -> Attempt:
+    async def _attempt(self, window: Window, context: Sequence[int], language: str, temperature: float) -> Attempt:
         request = self._clip.request
-        ids, start = self._vocabulary.opening(self._clip.token_ids, language, request.task)
+        ids, start = self._vocabulary.opening(context, language, request.task)
         seed = secrets.randbits(63) if self._sampling.temperature else round(10 * temperature)
         room = self._sampling.max_tokens - len(ids)
         sampling = replace(self._sampling, max_tokens=room, temperature=temperature, seed=seed)
@@ -177,6 +183,14 @@ def _is_stuck(attempt: Attempt) -> bool:
 
 def _is_sound(attempt: Attempt) -> bool:
     return not _is_stuck(attempt) and attempt.avg_logprob >= _LOWEST_LOGPROB
+
+
+def _may_be_misled(attempt: Attempt, passage: Passage) -> bool:
+    """A prompt can make the model go on with it, or write nothing. Fast speech only runs out of room."""
+    if not attempt.spans or _is_not_speech(attempt, passage, doubted=False):
+        return True
+    is_timed = any(span.end is not None for span in attempt.spans)
+    return attempt.compression_ratio > _HIGHEST_COMPRESSION or (attempt.ran_out and not is_timed)
 
 
 def _is_not_speech(attempt: Attempt, passage: Passage, *, doubted: bool) -> bool:
