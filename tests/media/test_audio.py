@@ -1,7 +1,9 @@
+import librosa
 import numpy as np
 import pytest
 
 from manymodal.core.errors import InvalidRequest
+from manymodal.media import audio
 from manymodal.media.audio import decode_audio
 from manymodal.media.time_limit import TimeLimit
 from tests.support.clips import compressed, tone, video, wav
@@ -26,6 +28,14 @@ def test_each_format_decodes(format, codec):
 )
 def test_any_rate_and_depth_keeps_its_length_and_pitch(rate, subtype):
     assert_is_the_tone(wav(tone(2, rate=rate), rate, subtype))
+
+
+@pytest.mark.parametrize("held_whole", [True, False])
+def test_short_and_long_clips_are_resampled_as_librosa_does_it(monkeypatch, held_whole):
+    monkeypatch.setattr(audio, "_WHOLE_SAMPLES", audio._WHOLE_SAMPLES * held_whole)
+    noise = np.random.default_rng(0).normal(0, 0.1, 100_001).astype(np.float32)
+    expected = librosa.resample(noise, orig_sr=44100, target_sr=16000)
+    np.testing.assert_allclose(decode_audio(wav(noise, 44100, "FLOAT"), "here", 16000), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("channels", [2, 6, 8, 12])

@@ -114,7 +114,7 @@ def test_what_would_need_more_than_any_job_may_have_is_refused(monkeypatch):
         decode_image(encoded(Image.new("1", (1, 70_000))), "here")
 
 
-def test_audio_is_never_held_at_its_own_rate():
+def test_long_audio_is_never_held_at_its_own_rate():
     data = clips.wav(np.zeros((96_000 * 20, 2), np.int16), 96_000, format="FLAC")
     with traced() as peak:
         samples = decode_audio(data, "here", 16000)

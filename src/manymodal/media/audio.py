@@ -26,6 +26,7 @@ MAX_RECORDING_SECONDS = 4 * 3600  # for a speech model, which holds only a few w
 _MAX_TRACKS = 16
 _FULL_RATE = 48_000  # above it, the limits shrink in proportion
 _PIECE_SAMPLES = 1 << 16
+_WHOLE_SAMPLES = 32 * _FULL_RATE  # a clip with no more is held whole at its own rate
 _RATES = range(4_000, 384_001)
 _DECODER_BYTES = 32 << 20
 
@@ -40,12 +41,23 @@ class Recording:
     where: str
     tracks: list[int]  # the one to hear, in each of the files that it joins
     seconds: Fraction
+    samples: int  # in each channel, at its own rates
 
     def stream(self, rate: int) -> Iterator[Samples]:
         """A few seconds at a time, so that hours take no more memory than minutes."""
         with refusing(self.where):
-            files = zip(whole_files(self.data), self.tracks, strict=True)
-            yield from _mono(itertools.chain.from_iterable(itertools.starmap(_pieces, files)), rate)
+            yield from _mono(self._pieces(), rate)
+
+    def whole(self, rate: int) -> Iterator[Samples]:
+        """In one piece for each rate that it has, resampled by the call that the models' own examples use."""
+        with refusing(self.where):
+            for source_rate, run in itertools.groupby(self._pieces(), lambda piece: piece[1]):
+                mono = np.concatenate([downmix(*piece) for piece in run])
+                yield mono if source_rate == rate else _resampled(mono, source_rate, rate)
+
+    def _pieces(self) -> Iterator[_Piece]:
+        for file, track in zip(whole_files(self.data), self.tracks, strict=True):
+            yield from _pieces(file, track)
 
 
 def read_recording(data: bytes, where: str, limit: int | None = None) -> Recording:
@@ -58,14 +70,16 @@ def read_recording(data: bytes, where: str, limit: int | None = None) -> Recordi
                 pass
         if not length.seconds:
             raise Unusable("the clip is empty")
-    return Recording(data, where, chosen, length.seconds)
+    return Recording(data, where, chosen, length.seconds, length.samples)
 
 
 def decode_audio(data: bytes, where: str, rate: int) -> Samples:
     recording = read_recording(data, where, MAX_SECONDS)
     samples, filled = np.zeros(math.ceil(recording.seconds * rate), np.float32), 0
-    with DECODING.reserved(len(data) + _DECODER_BYTES + samples.nbytes):
-        for piece in recording.stream(rate):
+    is_short = recording.samples <= _WHOLE_SAMPLES
+    held = 2 * (recording.samples * samples.itemsize + samples.nbytes) if is_short else 0
+    with DECODING.reserved(len(data) + _DECODER_BYTES + samples.nbytes + held):
+        for piece in recording.whole(rate) if is_short else recording.stream(rate):
             room = samples[filled : (filled := filled + len(piece))]
             room[:] = piece[: len(room)]
     return samples
@@ -77,9 +91,11 @@ class _Length:
 
     limit: int
     seconds: Fraction = Fraction(0)
+    samples: int = 0
 
     def counted(self, pieces: Iterable[_Piece]) -> Iterator[_Piece]:
         for channels, rate in pieces:
+            self.samples += channels.shape[1]
             self.seconds += Fraction(channels.shape[1], rate)
             if self.seconds > (limit := self.limit * min(rate, _FULL_RATE) // rate):
                 raise Unusable(f"the clip is longer than {limit} s")
@@ -95,6 +111,12 @@ def _choose_track(file: bytes, limit: int) -> int:
         raise Unusable(f"the file has more than {_MAX_TRACKS} audio tracks")
     sounds = {index: _mono(_Length(limit).counted(_pieces(file, index)), tracks.RATE) for index in known}
     return tracks.choose_track({index: tracks.outline(sound) for index, sound in sounds.items()})
+
+
+def _resampled(mono: Samples, source_rate: int, rate: int) -> Samples:
+    import librosa  # it takes seconds, which a server that never needs it should not spend
+
+    return librosa.resample(mono, orig_sr=source_rate, target_sr=rate)
 
 
 def _mono(pieces: Iterable[_Piece], rate: int) -> Iterator[Samples]:
