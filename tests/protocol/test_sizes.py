@@ -15,7 +15,7 @@ from manymodal.core.sampling import Sampling
 from manymodal.dialects.chat_reply import ChatReply
 from manymodal.dialects.chat_request import ChatBody
 from manymodal.dialects.completions import CompletionBody
-from tests.support.http import CHAT, COMPLETIONS, content, error_of, user
+from tests.support.http import CHAT, COMPLETIONS, content, data_events, error_of, user
 from tests.support.running import wait_until
 
 
@@ -48,6 +48,20 @@ def test_a_reply_that_outgrows_its_estimate_is_stopped(api, monkeypatch):
     fields = {"logprobs": True, "top_logprobs": 9, "allowed_token_ids": [9]}
     api.chat(**fields, max_tokens=5)
     assert "the limit is 50" in error_of(api.post(**fields, max_tokens=6))["message"]
+
+
+def test_a_response_counts_its_logprobs_streamed_or_not(api, monkeypatch):
+    def respond(tokens, **fields):
+        asked = {"input": "Hi", "top_logprobs": 9, "allowed_token_ids": [9], "max_output_tokens": tokens}
+        return api.http.post("/v1/responses", json={"model": api.model.name} | asked | fields)
+
+    monkeypatch.setattr("manymodal.core.reply_size.LOGPROBS", 50)
+    assert "the limit is 50" in error_of(respond(6, stream=True))["message"]
+    monkeypatch.setattr("manymodal.core.reply_size._LIKELY_TOKENS", 1)
+    assert respond(5).is_success
+    assert "the limit is 50" in error_of(respond(6))["message"]
+    last = json.loads(data_events(respond(6, stream=True).text)[-1])
+    assert last["type"] == "response.failed" and "the limit is 50" in last["response"]["error"]["message"]
 
 
 def test_detokenize_has_a_limit(scripted, monkeypatch):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from manymodal.core.errors import ApiError
 from manymodal.core.events import CallArguments, CallStart, Event, Finish, Reasoning, Text, Usage
+from manymodal.core.reply_size import check_logprobs
 from manymodal.dialects.reply import Frame, Json, Reply, error_body, logprob_entry
 from manymodal.dialects.responses.output import (
     CustomCallItem,
@@ -69,7 +70,7 @@ class ResponsesReply(Reply):
         }
         self._items: list[OutputItem] = []
         self._scores: list[Json] = []  # of tokens whose text has yet to be shown
-        self._sent = 0
+        self._logprobs = self._sent = 0
 
     def whole(self) -> Json:
         return self._response | {"output": [item.json() for item in self._items]}
@@ -100,7 +101,10 @@ class ResponsesReply(Reply):
             origin = self._exchange.toolbox.origins[event.name]
             return self._open((CustomCallItem if origin.is_custom else FunctionCallItem)(origin))
         if isinstance(event, Text):
-            self._scores += map(logprob_entry, event.logprobs)
+            if event.logprobs:
+                self._logprobs += sum(len(token.top) + 1 for token in event.logprobs)
+                check_logprobs(self._logprobs, "top_logprobs")
+                self._scores += map(logprob_entry, event.logprobs)
             if not event.text:
                 return []
         frames = []

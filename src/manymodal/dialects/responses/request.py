@@ -1,6 +1,6 @@
 """The body of POST /v1/responses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -92,4 +92,5 @@ class ResponsesBody(SamplingBody):
             output_format=settings.format.translate("text.format"),
             reasoning_budget=budget,
         )
+        options = replace(options, streamed=False)  # a stream's last event repeats the whole reply
         return Exchange(Request(chat, options), toolbox, earlier + self.input)
