@@ -59,6 +59,18 @@ def test_other_spellings_are_honoured_and_ours_wins(scripted):
     assert last_job(scripted).sampling.max_tokens == 2
 
 
+@pytest.mark.parametrize("route", [CHAT, "/v1/messages"])
+def test_transformers_names_and_either_name_for_stops_are_honoured(scripted, route):
+    def send(**fields):
+        return scripted.http.post(route, json=scripted.body(CHAT, fields))
+
+    for stops in ({"stop": ["x"]}, {"stop_sequences": ["x"]}, {"stop": ["x"], "stop_sequences": ["x"]}):
+        assert send(do_sample=False, temperature=0.7, min_new_tokens=2, **stops).is_success
+        sampling = last_job(scripted).sampling
+        assert (sampling.temperature, sampling.min_tokens, sampling.stop) == (0, 2, ("x",))
+    assert send(stop=["x"], stop_sequences=["y"]).status_code == 400
+
+
 def test_reasoning_can_be_left_out(scripted_model, tmp_path):
     tokenizer = tokenizers.byte_level(specials=["<think>", "</think>"])
     with serving(scripted_model(miniatures.text_model(tmp_path, tokenizer=tokenizer))) as api:

@@ -7,7 +7,9 @@ from manymodal.core.errors import Unsupported
 
 _SYNONYMS = (
     ("max_tokens", "max_output_tokens", "max_completion_tokens", "max_new_tokens", "n_predict", "num_predict"),
+    ("min_tokens", "min_new_tokens"),
     ("repetition_penalty", "repeat_penalty"),
+    ("stop", "stop_sequences"),
 )
 
 # Each would change the answer, except at these values, which front ends send for a sampler that is switched off.
@@ -54,7 +56,6 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "t_max_predict_ms": (-1, 0),
     "lora": (),
     # transformers' and text-generation-webui's
-    "do_sample": (True,),
     "num_beams": (1,),
     "no_repeat_ngram_size": (0,),
     "min_length": (0,),
@@ -102,12 +103,14 @@ _PENALTY_WINDOWS = {"repeat_last_n": (-1,), "repetition_penalty_range": (0,)}
 
 
 def with_synonyms_read(data: dict[str, Any], declared: Collection[str]) -> dict[str, Any]:
-    """A route's own name wins, if it is given too."""
+    """A route's own name wins, if it is given too. Another that says something else is left, and may be refused."""
     for names in _SYNONYMS:
         given = [name for name in names if data.get(name) is not None]
-        if given and not any(name in declared for name in given):
-            data = data | dict.fromkeys([name for name in names if name in declared][:1], data[given[0]])
-    return data
+        own = next((name for name in (*given, *names) if name in declared), None)
+        if given and own:
+            value = data[own if own in given else given[0]]
+            data = data | {name: None for name in given if name not in declared and data[name] == value} | {own: value}
+    return data | {"temperature": 0} if data.get("do_sample") is False else data
 
 
 def refuse_unsupported(undeclared: Mapping[str, Any], *, penalises: bool) -> None:
