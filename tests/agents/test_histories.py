@@ -270,3 +270,41 @@ def test_warming_the_cache_gives_no_output(api):
     assert (message["content"], message["stop_reason"], message["usage"]["output_tokens"]) == ([], "max_tokens", 0)
     response = send(api, RESPONSES, [user("Go")], prompt_cache_options={"prewarm": True}).json()
     assert (response["output"], response["status"], response["usage"]["output_tokens"]) == ([], "completed", 0)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_pictures_that_become_notes_do_not_count_as_media(scripted, monkeypatch, route):
+    monkeypatch.setattr("manymodal.core.limits.MEDIA_PARTS", 2)
+    prompt, _ = shown(scripted, route, [user("Look."), *tool_loop(route, [PICTURES[route]] * 3)])
+    assert prompt.count("an image") == 3
+
+
+def test_the_files_that_would_be_read_count_as_media(scripted, monkeypatch):
+    monkeypatch.setattr("manymodal.core.limits.MEDIA_PARTS", 2)
+    files = [{"type": "file", "file": {"file_data": b64(b"Note")}}] * 3
+    assert "3 media parts" in refusal(scripted, CHAT, [user("Look."), *tool_loop(CHAT, files)])
+
+
+def test_chat_reads_anthropics_blocks_as_messages_does(scripted):
+    found = {"type": "search_result", "title": "Gates", "content": [{"type": "text", "text": "It is green."}]}
+    note = {"type": "document", "source": {"type": "text", "data": "Memo"}}
+    call, result = tool_loop(MESSAGES, [found, PICTURES[MESSAGES]])
+    for last in (result, user([*result["content"], note, found])):
+        (prompt, headers), (expected, _) = (shown(scripted, to, [user("Hi"), call, last]) for to in (CHAT, MESSAGES))
+        assert prompt == expected and "It is green." in prompt
+        assert headers[UNSEEN] == "messages[2].content[0].content[1]"
+    own_call, own_result = tool_loop(CHAT, "Done")
+    twice, once = (shown(scripted, CHAT, [user("Hi"), own_call | both, own_result])[0] for both in (call, {}))
+    assert twice == once
+    assert "only an assistant" in refusal(scripted, CHAT, [user(call["content"])])
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_tool_that_returned_null_gave_an_empty_result(scripted, route):
+    null, empty = (shown(scripted, route, [user("Hi"), *tool_loop(route, result)])[0] for result in (None, ""))
+    assert null == empty
+
+
+def test_a_pdf_may_come_as_a_pictures_url(scripted):
+    part = {"type": "image_url", "image_url": "data:application/pdf;base64," + b64(pdf(words("Green gate")))}
+    assert "Green gate" in shown(scripted, CHAT, [user([part])])[0]

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Annotated, Any, Literal, cast
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from manymodal.core.errors import InvalidRequest, Unsupported
 from manymodal.core.request import Chat, Request, Role, ToolChoice
@@ -11,12 +11,14 @@ from manymodal.dialects.body import Arguments, Fields, Items
 from manymodal.dialects.content import ContentPart, PixelBounds, as_parts, translate_parts
 from manymodal.dialects.custom_tools import as_arguments
 from manymodal.dialects.generation import MAX_ALTERNATIVES, GenerationBody
-from manymodal.dialects.history import Draft, History, Unseen
+from manymodal.dialects.history import Draft, History, Piece, Unseen
+from manymodal.dialects.messages.blocks import Block, is_shown_as_text
 from manymodal.dialects.reasoning import Effort, ReasoningOptions, reasoning_controls
 from manymodal.dialects.toolbox import Toolbox
 from manymodal.dialects.tools import openai_tool_choice
 
 _ROLES: dict[str, Role] = {"developer": "system", "function": "tool"}
+_TOOL_BLOCKS = ("tool_use", "tool_result")
 
 
 class CalledFunction(Fields):
@@ -43,9 +45,30 @@ class MessageToolCall(Fields):
             raise InvalidRequest(f"{where} needs a 'function' or a 'custom' field.", f"{where}.function")
 
 
+class ChatPart(ContentPart):
+    """Clients that speak both APIs leave Anthropic's blocks in a chat's history."""
+
+    block: Block | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _set_block_aside(cls, data: Any) -> Any:
+        kind = data.get("type") if isinstance(data, dict) else None
+        if not isinstance(kind, str):
+            return data
+        has_source = kind in ("image", "document") and isinstance(data.get("source"), dict)
+        is_block = has_source or kind in _TOOL_BLOCKS or is_shown_as_text(kind)
+        return {"type": kind, "block": data} if is_block else data
+
+    def translate(self, where: str, request_bounds: PixelBounds) -> list[Piece]:
+        if not self.block:
+            return super().translate(where, request_bounds)
+        return [] if self.type in _TOOL_BLOCKS else self.block.pieces(where)  # their message reads those
+
+
 class ChatMessage(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[list[ContentPart] | None, BeforeValidator(as_parts)] = None
+    content: Annotated[list[ChatPart] | None, BeforeValidator(as_parts)] = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -59,11 +82,17 @@ class ChatMessage(Fields):
     def add_to(self, history: History, where: str, bounds: PixelBounds) -> None:
         if self.audio and self.role != "assistant":
             raise Unsupported(f"{where}.audio is not supported here.", f"{where}.audio")
-        if self.content is None and self.role not in ("assistant", "function"):
+        if self.content is None and self.role not in ("assistant", "tool", "function"):
             raise InvalidRequest(f"{where}.content is required in a {self.role} message.", f"{where}.content")
         calls = [*self.tool_calls, *([MessageToolCall(function=self.function_call)] if self.function_call else [])]
-        if calls and self.role != "assistant":
+        uses = [] if calls else self._blocks("tool_use", where)  # a client that sends both sends each call twice
+        if (calls or uses) and self.role != "assistant":
             raise InvalidRequest(f"{where}: only an assistant message can call a tool.", where)
+        results = self._blocks("tool_result", where)
+        for place, block in results:
+            block.add_result(history, place)
+        if results and len(results) == len(self.content or ()) and self.role != "assistant":
+            return
         draft = history.add(_ROLES.get(self.role, cast(Role, self.role)), call_id=self.tool_call_id)
         draft.name = self.name
         thoughts = draft.thoughts if self.role == "assistant" else None
@@ -77,6 +106,12 @@ class ChatMessage(Fields):
             draft.pieces.append(self.refusal)
         for index, call in enumerate(calls):
             call.add_to(draft, f"{where}.tool_calls[{index}]")
+        for place, block in uses:
+            block.add_call(draft, place)
+
+    def _blocks(self, kind: str, where: str) -> list[tuple[str, Block]]:
+        parts = enumerate(self.content or ())
+        return [(f"{where}.content[{index}]", part.block) for index, part in parts if part.block and part.type == kind]
 
 
 class ProcessorOptions(PixelBounds):

@@ -177,7 +177,8 @@ class ContentPart(_Options, _File):
         sizing = self._sizing(value, request_bounds)
         if is_video:
             return [VideoPart(tuple(value.frames) if value.frames else value.url, where, sizing, value.fps or self.fps)]
-        return [ImagePart(value.url, where, sizing)]
+        is_pdf = value.url[:20].lower() == "data:application/pdf"  # as LiteLLM sends one
+        return passage(DocumentPart(value.url, where, sizing)) if is_pdf else [ImagePart(value.url, where, sizing)]
 
     def _sizing(self, inner: _Options, request_bounds: PixelBounds) -> Sizing:
         bounds = inner.over(self).over(request_bounds)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 
-from manymodal.core import limits
 from manymodal.core.errors import InvalidRequest, Unsupported
 from manymodal.core.notices import Notice
 from manymodal.core.request import Message, Part, Role, ToolCall, newest_user_turn, unseen_note
@@ -87,11 +86,7 @@ class History:
             raise InvalidRequest("The conversation has no message for the model to read.", "messages")
         self._give_thoughts_to_calls()
         newest = newest_user_turn([draft.role for draft in self.drafts])
-        messages = tuple(self._message(draft, index in newest) for index, draft in enumerate(self.drafts))
-        if (count := sum(not isinstance(part, str) for m in messages for part in m.parts)) > limits.MEDIA_PARTS:
-            reason = f"The messages hold {count} media parts; the limit is {limits.MEDIA_PARTS}."
-            raise InvalidRequest(reason, "messages")
-        return messages
+        return tuple(self._message(draft, index in newest) for index, draft in enumerate(self.drafts))
 
     def _give_thoughts_to_calls(self) -> None:
         """Templates look for a tool loop's reasoning on the message with the calls, but clients split a reply."""

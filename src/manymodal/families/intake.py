@@ -31,6 +31,16 @@ _GGUF_PICTURES = " Among GGUF models only Qwen2-VL sees, and it needs its projec
 Fitted = Iterator[Part | Notice]
 
 
+def parts_to_read(chat: Chat, input_kinds: Collection[str]) -> list[MediaPart | DocumentPart]:
+    """Only these count towards the limit, since the others cost no more than a note."""
+    kinds = {*input_kinds, DocumentPart.kind}
+    parts = [part for m in chat.messages for part in m.parts if not isinstance(part, str) and part.kind in kinds]
+    if len(parts) > limits.MEDIA_PARTS:
+        reason = f"The messages hold {len(parts)} media parts; the limit is {limits.MEDIA_PARTS}."
+        raise InvalidRequest(reason, "messages")
+    return parts
+
+
 def _unseen(what: str, where: str) -> Fitted:
     yield from (unseen_note(what), Notice("unseen", where))
 
@@ -80,6 +90,7 @@ class Intake:
 
     def admit(self, chat: Chat) -> Chat:
         if not all(isinstance(part, str) for message in chat.messages for part in message.parts):
+            parts_to_read(chat, self.input_kinds)  # refuses too many before any is read
             chat = self._fitted(chat)
         asked = dict(chat.family_fields)
         for part in chat.media:

@@ -1,5 +1,6 @@
 """Anthropic's content blocks, as text and media."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
@@ -10,10 +11,15 @@ from manymodal.core.request import DocumentPart, ImagePart, Sizing
 from manymodal.dialects.body import Fields
 from manymodal.dialects.built_in import Tagged, outline
 from manymodal.dialects.content import as_parts, file_part
-from manymodal.dialects.history import Piece, Unseen, passage, uploaded
+from manymodal.dialects.history import Draft, History, Piece, Unseen, passage, uploaded
 
 # Beside these, every type that ends in _tool_use or _tool_result is a hosted tool's.
 _SHOWN_AS_TEXT = ("search_result", "browser_state", "mcp_tool_listing")
+_RESULT_PREFIXES = {"failed": "Error: ", "running": "Still running: "}
+
+
+def is_shown_as_text(kind: str) -> bool:
+    return kind in _SHOWN_AS_TEXT or kind.endswith(("_tool_use", "_tool_result"))
 
 
 class _Picture(Fields):
@@ -48,7 +54,7 @@ class _Plain(Tagged):
             return [uploaded(where)]
         if self.type == "fallback":  # it marks a change of model, and Anthropic's do not read it either
             return []
-        if self.type in _SHOWN_AS_TEXT or self.type.endswith(("_tool_use", "_tool_result")):
+        if is_shown_as_text(self.type):
             return passage(*outline(self.as_sent, where, shows_media=False), heading=f"[{self.type[:64]}]")
         reason = f"{where} has type '{self.type[:40]}', which cannot be shown to the model in this place."
         return [Unseen(f"a block of type {self.type[:40]}", where, reason)]
@@ -129,6 +135,15 @@ class Block(_Leaf):
     status: str = "completed"
     thinking: str = ""
     signature: str = ""
+
+    def add_call(self, draft: Draft, where: str) -> None:
+        if not self.name:
+            raise InvalidRequest(f"{where} is a tool_use, and needs a 'name'.", where)
+        draft.call(self.id, self.name, json.dumps(self.input, ensure_ascii=False))
+
+    def add_result(self, history: History, where: str) -> None:
+        prefix = _RESULT_PREFIXES.get("failed" if self.is_error else self.status)
+        history.add("tool", [*filter(None, [prefix]), *pieces_of(self.content, f"{where}.content")], self.tool_use_id)
 
 
 def pieces_of(blocks: Sequence[_Leaf], where: str) -> list[Piece]:

@@ -1,24 +1,21 @@
 """Anthropic's turns, as messages."""
 
-import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, model_validator
 
-from manymodal.core.errors import InvalidRequest
 from manymodal.core.notices import Notice
 from manymodal.dialects.body import Fields
 from manymodal.dialects.content import as_parts
 from manymodal.dialects.history import History, Piece, Unseen, passage
-from manymodal.dialects.messages.blocks import Block, pieces_of
+from manymodal.dialects.messages.blocks import Block
 from manymodal.dialects.reasoning import ReasoningOptions
 from manymodal.dialects.toolbox import Toolbox
 
 Placed = tuple[str, Block]
 
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
-_RESULT_PREFIXES = {"failed": "Error: ", "running": "Still running: "}
 
 
 class Turn(Fields):
@@ -79,8 +76,7 @@ def _question(history: History, role: Literal["user", "system"], blocks: Sequenc
     """Templates expect results straight after their calls, so those go first."""
     results = [(where, block) for where, block in blocks if block.type == "tool_result"]
     for where, block in results:
-        prefix = _RESULT_PREFIXES.get("failed" if block.is_error else block.status)
-        history.add("tool", [*filter(None, [prefix]), *pieces_of(block.content, f"{where}.content")], block.tool_use_id)
+        block.add_result(history, where)
     pieces = [piece for where, block in blocks if block.type != "tool_result" for piece in block.pieces(where)]
     if pieces or not results:
         history.add(role, pieces)
@@ -90,9 +86,7 @@ def _reply(history: History, blocks: Sequence[Placed]) -> None:
     draft = history.reply(with_text=True)
     for where, block in blocks:
         if block.type == "tool_use":
-            if not block.name:
-                raise InvalidRequest(f"{where} is a tool_use, and needs a 'name'.", where)
-            draft.call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
+            block.add_call(draft, where)
         elif block.type == "thinking" and (block.thinking or not block.signature):
             draft.thoughts.append(block.thinking)
         elif block.type in ("thinking", "redacted_thinking"):  # only its maker can read it
