@@ -15,7 +15,7 @@ from manymodal.core.sampling import Sampling
 from manymodal.dialects.chat_reply import ChatReply
 from manymodal.dialects.chat_request import ChatBody
 from manymodal.dialects.completions import CompletionBody
-from tests.support.http import CHAT, COMPLETIONS, content, data_events, error_of, user
+from tests.support.http import CHAT, COMPLETIONS, content, error_of, user
 from tests.support.running import wait_until
 
 
@@ -60,7 +60,7 @@ def test_a_response_counts_its_logprobs_streamed_or_not(api, monkeypatch):
     monkeypatch.setattr("manymodal.core.reply_size._LIKELY_TOKENS", 1)
     assert respond(5).is_success
     assert "the limit is 50" in error_of(respond(6))["message"]
-    last = json.loads(data_events(respond(6, stream=True).text)[-1])
+    last = json.loads(respond(6, stream=True).text.rpartition("data: ")[2])
     assert last["type"] == "response.failed" and "the limit is 50" in last["response"]["error"]["message"]
 
 
