@@ -50,6 +50,20 @@ def test_a_reply_that_outgrows_its_estimate_is_stopped(api, monkeypatch):
     assert "the limit is 50" in error_of(api.post(**fields, max_tokens=6))["message"]
 
 
+def test_a_response_counts_its_logprobs_streamed_or_not(api, monkeypatch):
+    def respond(tokens, **fields):
+        asked = {"input": "Hi", "top_logprobs": 9, "allowed_token_ids": [9], "max_output_tokens": tokens}
+        return api.http.post("/v1/responses", json={"model": api.model.name} | asked | fields)
+
+    monkeypatch.setattr("manymodal.core.reply_size.LOGPROBS", 50)
+    assert "the limit is 50" in error_of(respond(6, stream=True))["message"]
+    monkeypatch.setattr("manymodal.core.reply_size._LIKELY_TOKENS", 1)
+    assert respond(5).is_success
+    assert "the limit is 50" in error_of(respond(6))["message"]
+    last = json.loads(respond(6, stream=True).text.rpartition("data: ")[2])
+    assert last["type"] == "response.failed" and "the limit is 50" in last["response"]["error"]["message"]
+
+
 def test_detokenize_has_a_limit(scripted, monkeypatch):
     monkeypatch.setattr("manymodal.server.api.tokenizer.DETOKENIZED_BYTES", 20)
     assert scripted.http.post("/detokenize", json={"tokens": [2] * 2}).json() == {"prompt": "<|im_end|>" * 2}
