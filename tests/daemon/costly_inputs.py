@@ -8,7 +8,7 @@ import socket
 import struct
 import zlib
 
-from tests.support import clips
+from tests.support import clips, pdfs
 from tests.support.http import CHAT, COMPLETIONS, user
 from tests.support.pictures import drawing, encoded, image_part
 
@@ -46,9 +46,10 @@ def half_files():
 class CostlyInputs:
     """For models named text, vision and audio."""
 
-    def __init__(self, http, pictures_at_once):
-        self.http, self.pictures_at_once, self.serial = http, pictures_at_once, itertools.count(1001)
-        self.picture, self.halves = media_part("image", blank_png(8900), detail="low"), half_files()
+    def __init__(self, http, *, is_thorough):
+        self.http, self.is_thorough, self.serial = http, is_thorough, itertools.count(1001)
+        self.picture = media_part("image", blank_png(8900 if is_thorough else 4200), detail="low")
+        self.halves = half_files()
 
     @property
     def actions(self):
@@ -62,6 +63,7 @@ class CostlyInputs:
             self.chain_with_tools,
             self.vast_pictures,
             self.vast_reply,
+            *([self.long_texts, self.tiny_parts, self.documents] if self.is_thorough else []),
         ]
 
     async def post(self, route, statuses, model="text", **fields):
@@ -105,7 +107,7 @@ class CostlyInputs:
             await self.chat([400], model, [part])
 
     async def many_parts(self):
-        for _ in range(2):
+        for _ in range(2 if self.is_thorough else 1):
             items = [user([f"Note {next(self.serial)}", *[""] * 15_999])]
             assert (await self.post(RESPONSES, [200], input=items, max_output_tokens=2))["store"]
 
@@ -118,7 +120,18 @@ class CostlyInputs:
             previous = reply["id"]
 
     async def vast_pictures(self):
-        await asyncio.gather(*(self.chat([200], "vision", [self.picture]) for _ in range(self.pictures_at_once)))
+        await asyncio.gather(*(self.chat([200], "vision", [self.picture]) for _ in range(8 if self.is_thorough else 1)))
+
+    async def long_texts(self):
+        chats = (self.chat([400], parts=["1 " * 100_000]) for _ in range(8))
+        await asyncio.gather(*chats, self.post("/tokenize", [200], prompt="1 " * 999_000))
+
+    async def tiny_parts(self):
+        await asyncio.gather(*(self.chat([200, 429], parts=[""] * 2000) for _ in range(16)))
+
+    async def documents(self):
+        files = (pdfs.b64(pdfs.pdf(pdfs.words(f"Note {next(self.serial)}"))) for _ in range(3))
+        await asyncio.gather(*(self.chat([200], parts=[{"type": "file", "file": {"file_data": f}}]) for f in files))
 
     async def vast_reply(self):
         await self.post(COMPLETIONS, [400], prompt=[[7] * 500] * 2, echo=True, logprobs=20, n=128, max_tokens=1)

@@ -46,6 +46,7 @@ def rest_of(connection):
 def test_a_head_has_a_deadline_and_a_reply_does_not(scripted_model, monkeypatch, connect):
     assert connections.HEAD_SECONDS <= 30
     monkeypatch.setattr(connections, "HEAD_SECONDS", 0.5)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.5)
     with serving(scripted_model()) as api, contextlib.ExitStack() as stack:
         say(api, gate := threading.Event(), "Hello")
         slow = stack.enter_context(api.open_socket())
@@ -58,6 +59,19 @@ def test_a_head_has_a_deadline_and_a_reply_does_not(scripted_model, monkeypatch,
         assert rest_of(silent) == rest_of(kept) == b""
         gate.set()
         assert reply_on(slow)[0] == 200
+
+
+def test_a_served_connection_may_idle_for_longer_than_a_head_may_take(scripted_model, monkeypatch, connect):
+    assert connections.IDLE_SECONDS > 60
+    monkeypatch.setattr(connections, "HEAD_SECONDS", 0.3)
+    with serving(scripted_model()) as api:
+        kept, begun, sent_ahead = connect(api, HEALTH), connect(api, HEALTH), connect(api, HEALTH + b"GET")
+        assert [reply_on(connection)[0] for connection in (kept, begun, sent_ahead)] == [200] * 3
+        begun.sendall(b"GET")
+        assert reply_on(begun)[0] == 408
+        rest_of(sent_ahead)
+        kept.sendall(HEALTH)
+        assert reply_on(kept)[0] == 200
 
 
 @pytest.mark.parametrize(

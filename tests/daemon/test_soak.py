@@ -12,6 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 import httpx
+import numpy
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -118,12 +119,13 @@ async def storm(url, server):
     """Each costly input comes once before memory is watched, and then again and again among the clients."""
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)  # at the cap, idle ones are closed
     async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False, limits=limits, verify=False) as http:
-        costly, resident = CostlyInputs(http, pictures_at_once=8 if SECONDS > 60 else 1), []
+        costly, resident, probes = CostlyInputs(http, is_thorough=SECONDS > 60), [], []
 
         async def watched(*work):
             together = asyncio.gather(*work)
             while not (await asyncio.wait([together], timeout=min(SECONDS / 40, 1)))[0]:
-                assert (await http.get("/health", timeout=PROBE_TIMEOUT)).status_code == 200
+                assert (health := await http.get("/health", timeout=PROBE_TIMEOUT)).status_code == 200
+                probes.append(health.elapsed.total_seconds())
                 resident.append(server.memory_info().rss >> 20)
             return together.result()
 
@@ -132,7 +134,8 @@ async def storm(url, server):
         resident.clear()
         until = time.monotonic() + SECONDS
         clients = [Client(http, seed, cases).run(until) for seed in range(CLIENTS)]
-        return sum(await watched(*clients, *(repeat(action, until) for action in costly.actions)), Counter()), resident
+        outcomes = await watched(*clients, *(repeat(action, until) for action in costly.actions))
+        return sum(outcomes, Counter()), resident, max(probes)
 
 
 def total(url, *names):
@@ -150,7 +153,7 @@ def test_every_request_ends_rightly_and_nothing_leaks(miniature, tmp_path):
     flags = [*FLAGS.split(), "--allow-private-media", "--exit-on-stall"]
     caps = f"ulimit -n 1024 && ulimit -d {(MEMORY_BYTES + UNTOUCHED_BYTES) >> 10}"
     with faulty_server(log := tmp_path / "log", *models, *flags, first=caps, failing_loads=0.1) as (process, port):
-        outcomes, resident = asyncio.run(storm(url := f"http://127.0.0.1:{port}", psutil.Process(process.pid)))
+        outcomes, resident, slowest = asyncio.run(storm(url := f"http://127.0.0.1:{port}", psutil.Process(process.pid)))
         wait_until(lambda: not total(url, "requests_in_flight", "requests_waiting_for_model", "kv_cache_blocks_used"))
         for name in MODELS:  # which would wait out the drain for a request that had kept its hold
             httpx.post(
@@ -164,7 +167,8 @@ def test_every_request_ends_rightly_and_nothing_leaks(miniature, tmp_path):
     quarter = len(resident) // 4
     # What stays between the peaks, which come with whichever input is being worked on.
     early, late = min(resident[quarter : 2 * quarter]), min(resident[-quarter:])
-    print(f"{dict(outcomes)}; {loads:g} loads")
+    print(f"{dict(outcomes)}; {loads:g} loads; /health took {slowest:.2f} s at most")
+    print(f"Resident MiB, least in each tenth: {[int(min(part)) for part in numpy.array_split(resident, 10) if part.size]}")
     print(f"Resident MiB: {early} in the second quarter, {late} in the last, and {peak >> 20} at most")
     assert outcomes.keys() >= {"right answer", "injected fault", "refusal", "disconnect", "stalled reader", "unload"}
     assert "failed unexpectedly" not in log.read_text()

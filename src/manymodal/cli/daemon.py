@@ -21,13 +21,14 @@ def run_daemon(settings: Settings) -> None:
         with _without_collections():
             from manymodal.cli.announcement import announce
             from manymodal.loading.gpu_check import check_gpu
-            from manymodal.loading.hardware import fit_threads_to_quota
+            from manymodal.loading.hardware import fit_heap_to_ulimit, fit_threads_to_quota
             from manymodal.loading.source import ModelSource
             from manymodal.server.app import create_server
             from manymodal.serving.catalog import Catalog
 
         check_gpu(settings.models, settings)
         fit_threads_to_quota()
+        fit_heap_to_ulimit()
         adopt_library_logs(settings.log_format)
         catalog = Catalog([ModelSource(entry, settings) for entry in settings.models], settings)
         server = create_server(catalog)

@@ -1,10 +1,13 @@
 """What the machine offers: devices, cores and free memory."""
 
+import contextlib
+import ctypes
 import errno
 import gc
 import logging
 import math
 import os
+import resource
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +22,7 @@ from manymodal.loading.cuda_fault import cuda_fault
 log = logging.getLogger(__name__)
 
 _CGROUP = Path("/sys/fs/cgroup")
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 _USABLE_SHARE = 0.9  # the rest is for activations, media and the server itself
 
 
@@ -71,7 +75,21 @@ def free_memory(device: torch.device) -> int:
         return sum(gpu_room(device, 1).values())
     limits = _container_limit("memory.max") + _container_limit("memory/memory.limit_in_bytes")
     used = psutil.Process().memory_info().rss
-    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit in limits)]))
+    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit in limits), *_room_under_ulimit()]))
+
+
+def _room_under_ulimit() -> list[int]:
+    """For each limit that is set. These count all that is mapped, whether or not it has been touched."""
+    used = psutil.Process().memory_info()
+    mapped = {resource.RLIMIT_AS: used.vms, resource.RLIMIT_DATA: getattr(used, "data", used.rss)}
+    return [cap - size for kind, size in mapped.items() if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY]
+
+
+def fit_heap_to_ulimit() -> None:
+    """Threads then share one heap. With one each, ulimit would count the sum of their peaks for good."""
+    if _room_under_ulimit():
+        with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc has this
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def gpu_room(device: torch.device, utilization: float) -> dict[int, int]:

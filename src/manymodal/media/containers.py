@@ -41,5 +41,7 @@ def opened(file: bytes, kind: str, max_pixels: int = 1) -> Iterator[InputContain
                 raise Unusable(f"the file has no {kind} stream in a known codec")
             reason = f"the {kind} is damaged or cut short"
             yield container
+    except MemoryError:  # FFmpeg's own is among the faults, but is the server's
+        raise
     except _FAULTS:
         raise Unusable(reason) from None

@@ -10,11 +10,13 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
+import psutil
 from cachetools import LRUCache
 
 from manymodal.core import limits
 from manymodal.core.errors import InvalidRequest
 from manymodal.media import documents_pdfium
+from manymodal.media.allowance import DECODING, LARGEST_JOB_BYTES
 from manymodal.media.time_limit import check_time
 
 log = logging.getLogger(__name__)
@@ -23,11 +25,12 @@ MAX_PAGES = 500
 MAX_PAGES_AS_PICTURES = 100
 MAX_PICTURE_BYTES = 48 << 20  # as data URLs
 SECONDS = 30
-MEMORY_BYTES = 768 << 20
+MEMORY_BYTES = LARGEST_JOB_BYTES
+USUAL_BYTES = 192 << 20  # two such readers leave room to decode pictures beside them
 _AT_ONCE = 2
 _RECENT_BYTES = 64 << 20
 _BYTES_A_PAGE = 512  # the objects around its text
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.02
 
 
 class Page(NamedTuple):
@@ -61,10 +64,14 @@ def read_pdf(data: bytes, where: str, *, with_pictures: bool) -> tuple[Page, ...
     while not _readers.acquire(timeout=_POLL_SECONDS):
         check_time(where)
     try:
-        result = json.loads(_run_reader(data, where, with_pictures))
+        # Nothing in a PDF says what it will need, so a reader that outgrows its share starts again, alone.
+        for share in (USUAL_BYTES, MEMORY_BYTES):
+            with DECODING.reserved(share):
+                if output := _run_reader(data, where, with_pictures, share):
+                    break
     finally:
         _readers.release()
-    if isinstance(result, str):
+    if isinstance(result := json.loads(output), str):
         raise InvalidRequest(f"{where}: {result}.", where)
     pages = tuple(Page(**page) for page in result)
     with _lock, suppress(ValueError):  # it is larger than the whole cache
@@ -72,7 +79,8 @@ def read_pdf(data: bytes, where: str, *, with_pictures: bool) -> tuple[Page, ...
     return pages
 
 
-def _run_reader(data: bytes, where: str, with_pictures: bool) -> bytes:
+def _run_reader(data: bytes, where: str, with_pictures: bool, share: int) -> bytes:
+    """Empty if it outgrew its share. Under a hard limit that low, pdfium could leave a picture out and go on."""
     bounds = (MAX_PAGES_AS_PICTURES, MAX_PICTURE_BYTES) if with_pictures else (MAX_PAGES, limits.PROMPT_CHARACTERS)
     settings = (int(with_pictures), *bounds, MEMORY_BYTES, SECONDS + 1)
     command = [sys.executable, "-P", documents_pdfium.__file__, *map(str, settings)]
@@ -89,6 +97,8 @@ def _run_reader(data: bytes, where: str, with_pictures: bool) -> bytes:
                 with suppress(subprocess.TimeoutExpired):
                     output, errors = reader.communicate(timeout=_POLL_SECONDS)
                     break
+                if share < MEMORY_BYTES and _resident_bytes(reader.pid) > share:
+                    return b""
             else:
                 raise InvalidRequest(f"{where}: reading the PDF took more than {SECONDS} s. Send fewer pages.", where)
         finally:
@@ -97,3 +107,10 @@ def _run_reader(data: bytes, where: str, with_pictures: bool) -> bytes:
         log.warning("The PDF reader ended with status %s: %r", reader.returncode, errors[-300:])
         raise InvalidRequest(f"{where}: the PDF is damaged, or needs more than {MEMORY_BYTES >> 20} MiB.", where)
     return output
+
+
+def _resident_bytes(pid: int) -> int:
+    try:
+        return psutil.Process(pid).memory_info().rss
+    except psutil.NoSuchProcess:
+        return 0

@@ -88,6 +88,8 @@ class Picture:
             reason = f"the data is not an image in one of the formats {', '.join(FORMATS)}"
         except Unusable as error:
             reason = str(error)
+        except MemoryError:  # the server's fault, not the file's
+            raise
         except Exception as error:  # each of Pillow's decoders has errors of its own
             reason = f"the image is damaged or cut short ({error})"
         raise InvalidRequest(f"{self._where}: {reason}.", self._where)

@@ -1,7 +1,6 @@
 """Reads request bodies. FastAPI's own parsing would insist on a content type and have no size limit."""
 
 import asyncio
-import resource
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +19,9 @@ from manymodal.server.records import record_of
 
 BODY_SECONDS = 120
 _SMALL_BODY = 64 << 10
+_SMALL_WEIGHT = 4 * _SMALL_BODY  # parsed. Tiny messages take eighty times their length
+_FEW_BRACKETS = 1024
+_BYTES_A_BRACKET = 190
 _SHARE_OF_MEMORY = 8
 _RESERVE = "manymodal.reserve"
 # Parsing holds the GIL, so more threads would only multiply its memory and keep the event loop waiting.
@@ -36,9 +38,7 @@ class LimitBodies:
         self._app = app
         self._held = 0
         self._lock = threading.Lock()
-        caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-        memory = min([free_memory(torch.device("cpu")), *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
-        self._affordable = memory // _SHARE_OF_MEMORY
+        self._affordable = free_memory(torch.device("cpu")) // _SHARE_OF_MEMORY
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         size = own = 0
@@ -50,8 +50,9 @@ class LimitBodies:
                 own += more * is_open  # a parse can outlive its request
                 self._held += more * is_open
                 allowed = min(limits.ALL_BODIES_BYTES, self._affordable)
+                is_large = size > _SMALL_BODY or own > _SMALL_WEIGHT
                 # However short memory is, one large body at a time gets in.
-                if self._held > allowed and self._held - own > allowed // 4 and size > _SMALL_BODY:
+                if self._held > allowed and self._held - own > allowed // 4 and is_large:
                     raise QueueFull("The server holds too many large requests. Try again shortly.")
 
         async def counted() -> Message:
@@ -92,6 +93,9 @@ async def read_bytes(request: Request) -> bytes:
 async def read_body(request: Request, kind: type[B]) -> B:
     raw = await read_bytes(request)
     record_of(request.scope).body = raw[:_SMALL_BODY]
+    if not request.state.is_large and (brackets := raw.count(b"{") + raw.count(b"[")) > _FEW_BRACKETS:
+        request.state.is_large = True
+        request.scope[_RESERVE](brackets * _BYTES_A_BRACKET)  # the parser weighs only long bodies
     if not request.state.is_large:
         return kind.parse(raw, request.scope[_RESERVE])
     return await asyncio.get_running_loop().run_in_executor(_PARSING, kind.parse, raw, request.scope[_RESERVE])

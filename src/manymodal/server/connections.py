@@ -22,6 +22,7 @@ from manymodal.server.records import PROBES
 log = logging.getLogger(__name__)
 
 HEAD_SECONDS = 25
+IDLE_SECONDS = 75  # after a reply. Longer than a proxy's usual 60 s, or it would reuse a connection as that closes
 HEAD_BYTES = 64 << 10
 HEADERS = 256
 PIPELINED_REQUESTS = 32
@@ -124,11 +125,12 @@ class Connection(HttpToolsProtocol):
         self._deadline: asyncio.TimerHandle | None = None
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._head_bytes = 0  # or those of a chunk's framing or a trailer, which the parser also keeps
+        self._is_mid_request = self._is_idle = False
         self._refusal: ApiError | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._await_head()
+        self._await_head(is_idle=False)
         self._everyone.opened(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -153,6 +155,12 @@ class Connection(HttpToolsProtocol):
                 self._refuse(self._refusal or InvalidRequest("The request is not valid HTTP/1.1."))
             if self._head_bytes >= HEAD_BYTES:
                 self._refuse(HeadTooLarge(f"The request's URL and headers are larger than {HEAD_BYTES >> 10} KiB."))
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._is_mid_request = True
+        if self._is_idle:
+            self._await_head(is_idle=False)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) >= HEADERS:
@@ -179,13 +187,16 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_message_complete()
+            self._is_mid_request = False
+            if not self._unanswered:  # it was answered before its body had come
+                self._await_head(is_idle=True)
             self._note_progress()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
         self._unanswered.popleft()
         if not self._unanswered:
-            self._await_head()
+            self._await_head(is_idle=not self._is_mid_request)
         self._note_state()
         if self.transport.get_write_buffer_size():
             self._everyone.left_unread(self)
@@ -206,8 +217,10 @@ class Connection(HttpToolsProtocol):
         is_busy = self._unanswered and not self._unanswered[0].more_body
         (self._everyone.works if is_busy else self._everyone.waits)(self)
 
-    def _await_head(self) -> None:
-        self._deadline = self.loop.call_later(HEAD_SECONDS, self._give_up)
+    def _await_head(self, *, is_idle: bool) -> None:
+        self._cancel_deadline()
+        self._is_idle = is_idle
+        self._deadline = self.loop.call_later(IDLE_SECONDS if is_idle else HEAD_SECONDS, self._give_up)
 
     def _cancel_deadline(self) -> None:
         if self._deadline:

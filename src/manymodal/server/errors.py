@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 from manymodal.core.errors import ApiError, InvalidRequest, LoadError
+from manymodal.loading.hardware import is_out_of_memory
 from manymodal.dialects.messages.reply import anthropic_error_body
 from manymodal.dialects.reply import error_body
 from manymodal.dialects.responses.reply import responses_error_body
@@ -18,11 +19,20 @@ log = logging.getLogger(__name__)
 _ENVELOPES = {"/v1/messages": anthropic_error_body, "/v1/responses": responses_error_body}
 
 
+class OutOfMemory(ApiError):
+    status = 503
+    code = "out_of_memory"
+    retryable = True
+
+
 def noted_error(scope: Scope, error: Exception) -> ApiError:
     """What the client is to be told. The request's record gets its code."""
     record = record_of(scope)
     if isinstance(error, LoadError):
         error = error.for_client()
+    if not isinstance(error, ApiError) and is_out_of_memory(error):
+        log.warning("Request %s ran out of memory.", record.id)
+        error = OutOfMemory("The server ran out of memory on this request. Try again shortly, or send less.")
     if not isinstance(error, ApiError):
         log.error("Request %s failed unexpectedly.", record.id, exc_info=error)
         error = ApiError(f"The server failed on this request ({type(error).__name__}). Its log has the details.")
@@ -48,5 +58,5 @@ def install_error_handlers(app: FastAPI) -> None:
         response.headers.update(error.headers or {})
         return response
 
-    for kind in (ApiError, LoadError, HTTPException, Exception):
+    for kind in (ApiError, LoadError, HTTPException, MemoryError, Exception):
         app.add_exception_handler(kind, on_error)

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from manymodal.core import limits
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
+from manymodal.tokenizing.turns import in_turn
 
 _SLICE_CHARACTERS = 100_000
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -60,13 +61,16 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """Special tokens' spellings are parsed, so this is not for text that a user typed into a chat."""
+        return in_turn(text, lambda: self._encode(text, add_special_tokens))
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if not self.backend:
             return self.pretrained.encode(text, add_special_tokens=add_special_tokens)
         # The batch call releases the GIL.
         return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def surely_exceeds(self, texts: Iterable[str], tokens: int) -> bool:
-        """Tokenizing takes about 200 bytes a character, so a vast text is sized up in slices first."""
+        """A vast text is sized up in slices first, which takes less memory."""
         texts = list(texts)
         if sum(map(len, texts)) > limits.PROMPT_CHARACTERS:
             return True
@@ -160,4 +164,5 @@ class Tokenizer:
         if decoded == text or not self.backend:
             return [min(offset, len(text)) for offset in offsets]
         # Tokens were added or the text was normalised, and only the tokenizer can say how they line up.
-        return [start for start, _ in self.backend.encode(text, add_special_tokens=add_special_tokens).offsets]
+        spans = in_turn(text, lambda: self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets)
+        return [start for start, _ in spans]

@@ -16,17 +16,17 @@ from manymodal.dialects.reply import Json
 from manymodal.dialects.tokenize import DetokenizeBody, TokenizeBody
 from manymodal.families.base import AnyFamily
 from manymodal.families.defaults import check_token_ids
+from manymodal.server.api.long_text import encode_long
 from manymodal.server.api.shared import catalog_of, find_model
 from manymodal.server.bodies import documented, in_proportion, read_body
 from manymodal.server.departure import while_connected
 from manymodal.server.notice_headers import notice_headers
 from manymodal.serving.pipeline import notices_of, prepare
+from manymodal.tokenizing.stretches import STRETCH_CHARACTERS
 
 router = APIRouter()
 
-# Tokenizing takes about 200 bytes a character, so long texts take turns.
-_LONG_TEXT = 100_000
-_LONG_TEXTS = ThreadPoolExecutor(1, "long texts")
+_LONG_TEXTS = ThreadPoolExecutor(1, "long /tokenize")  # so that their waiting holds none of the shared threads
 
 
 @contextlib.asynccontextmanager
@@ -46,7 +46,8 @@ async def tokenize(request: Request) -> Response:
             ((prompt, _), *_) = choices = await while_connected(request.receive, prepare(family, [chat]))
             tokens, headers = list(prompt.token_ids), notice_headers(notices_of(choices), prompt.dropped_turns)
         else:
-            tokens = await _encoded(family, body.prompt or "", body.add_special_tokens is not False)
+            work = _encoded(family, body.prompt or "", body.add_special_tokens is not False)
+            tokens = await while_connected(request.receive, work)
         reply: Json = {"count": len(tokens), "max_model_len": family.context_length, "tokens": tokens}
         if body.return_token_strs:
             reply["token_strs"] = await asyncio.to_thread(_spellings, family, tokens)
@@ -54,8 +55,10 @@ async def tokenize(request: Request) -> Response:
 
 
 async def _encoded(family: AnyFamily, text: str, add_special_tokens: bool) -> list[int]:
-    work = partial(family.tokenizer.encode, text, add_special_tokens=add_special_tokens)
-    return await asyncio.get_running_loop().run_in_executor(_LONG_TEXTS if len(text) > _LONG_TEXT else None, work)
+    if len(text) <= STRETCH_CHARACTERS:
+        return await asyncio.to_thread(family.tokenizer.encode, text, add_special_tokens=add_special_tokens)
+    work = partial(encode_long, text, family.tokenizer, add_special_tokens=add_special_tokens)
+    return await asyncio.get_running_loop().run_in_executor(_LONG_TEXTS, work)
 
 
 def _spellings(family: AnyFamily, tokens: list[int]) -> list[str]:
