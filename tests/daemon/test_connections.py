@@ -156,6 +156,23 @@ def test_when_all_are_busy_a_request_gets_a_429_and_a_probe_its_answer(scripted_
         assert [reply_on(connection)[0] for connection in running] == [200] * 3
 
 
+def test_a_crowd_is_accepted_in_few_turns_of_the_loop(scripted, monkeypatch, connect):
+    gate, turns, made = threading.Event(), [], connections.Connection.connection_made
+
+    def noted(connection, transport):
+        assert gate.wait(20)  # until the whole crowd is in the kernel's queue
+        if not turns or turns[-1] is None:
+            connection.loop.call_soon(turns.append, None)
+        turns.append(connection)
+        made(connection, transport)
+
+    monkeypatch.setattr(connections.Connection, "connection_made", noted)
+    *_, last = [connect(scripted, HEALTH) for _ in range(100)]
+    gate.set()
+    assert reply_on(last)[0] == 200
+    assert turns.count(None) < 25
+
+
 def test_the_cap_follows_the_queues_and_the_file_limit():
     def cap(files, queue):
         return connections.connection_cap(Settings(models=[ModelEntry(model="a")], max_num_queued_reqs=queue), files)

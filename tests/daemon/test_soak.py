@@ -124,7 +124,8 @@ async def storm(url, server):
         async def watched(*work):
             together = asyncio.gather(*work)
             while not (await asyncio.wait([together], timeout=min(SECONDS / 40, 1)))[0]:
-                assert (health := await http.get("/health", timeout=PROBE_TIMEOUT)).status_code == 200
+                health = await http.get("/health", timeout=PROBE_TIMEOUT)
+                assert health.status_code == 200
                 probes.append(health.elapsed.total_seconds())
                 resident.append(server.memory_info().rss >> 20)
             return together.result()
@@ -168,7 +169,7 @@ def test_every_request_ends_rightly_and_nothing_leaks(miniature, tmp_path):
     # What stays between the peaks, which come with whichever input is being worked on.
     early, late = min(resident[quarter : 2 * quarter]), min(resident[-quarter:])
     print(f"{dict(outcomes)}; {loads:g} loads; /health took {slowest:.2f} s at most")
-    print(f"Resident MiB, least in each tenth: {[int(min(part)) for part in numpy.array_split(resident, 10) if part.size]}")
+    print("Resident MiB, least in each tenth:", *(min(part) for part in numpy.array_split(resident, 10) if part.size))
     print(f"Resident MiB: {early} in the second quarter, {late} in the last, and {peak >> 20} at most")
     assert outcomes.keys() >= {"right answer", "injected fault", "refusal", "disconnect", "stalled reader", "unload"}
     assert "failed unexpectedly" not in log.read_text()

@@ -82,7 +82,9 @@ def _room_under_ulimit() -> list[int]:
     """For each limit that is set. These count all that is mapped, whether or not it has been touched."""
     used = psutil.Process().memory_info()
     mapped = {resource.RLIMIT_AS: used.vms, resource.RLIMIT_DATA: getattr(used, "data", used.rss)}
-    return [cap - size for kind, size in mapped.items() if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY]
+    return [
+        cap - size for kind, size in mapped.items() if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    ]
 
 
 def fit_heap_to_ulimit() -> None:

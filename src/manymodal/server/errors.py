@@ -8,10 +8,10 @@ from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 from manymodal.core.errors import ApiError, InvalidRequest, LoadError
-from manymodal.loading.hardware import is_out_of_memory
 from manymodal.dialects.messages.reply import anthropic_error_body
 from manymodal.dialects.reply import error_body
 from manymodal.dialects.responses.reply import responses_error_body
+from manymodal.loading.hardware import is_out_of_memory
 from manymodal.server.records import record_of
 
 log = logging.getLogger(__name__)

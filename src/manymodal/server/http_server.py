@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _SECONDS_TO_SEND_ERRORS = 3
 _TICKS_A_SECOND = 10
+_ACCEPTS_A_TURN = 16
 
 
 class HttpServer(uvicorn.Server):
@@ -64,7 +65,10 @@ class HttpServer(uvicorn.Server):
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             with contextlib.suppress(AttributeError, OSError):  # Linux only
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 2000 * SEND_SECONDS)
-        await super().startup(sockets)
+        # uvloop takes one connection from each listener in a turn of the loop. When turns are slow, a probe that
+        # came behind a crowd would wait for a thousand of them.
+        copies = [listener.dup() for listener in sockets or () for _ in range(_ACCEPTS_A_TURN - 1)]
+        await super().startup(sockets and [*sockets, *copies])
 
     async def on_tick(self, counter: int) -> bool:
         if self._watch and counter % _TICKS_A_SECOND == 0 and self._watch.check():

@@ -164,5 +164,7 @@ class Tokenizer:
         if decoded == text or not self.backend:
             return [min(offset, len(text)) for offset in offsets]
         # Tokens were added or the text was normalised, and only the tokenizer can say how they line up.
-        spans = in_turn(text, lambda: self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets)
+        spans = in_turn(
+            text, lambda: self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets
+        )
         return [start for start, _ in spans]
