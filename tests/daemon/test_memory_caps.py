@@ -71,6 +71,22 @@ def test_long_prompts_are_tokenized_one_at_a_time(scripted, tokenized):
     assert len({thread for length, thread in tokenized if length > 50_000}) == 1
 
 
+def test_long_prompts_do_not_keep_a_short_one_waiting(scripted, monkeypatch):
+    gate, encode = threading.Event(), Tokenizer._encode
+
+    def held(tokenizer, text, add_special_tokens):
+        assert len(text) < 40_000 or gate.wait(20)
+        return encode(tokenizer, text, add_special_tokens)
+
+    monkeypatch.setattr(Tokenizer, "_encode", held)
+    with ThreadPoolExecutor(12) as pool:
+        replies = [pool.submit(scripted.post, messages=[user("Hello " * 7000)]) for _ in range(12)]
+        wait_until(lambda: scripted.in_flight == 12)
+        scripted.chat()
+        assert not any(reply.done() for reply in replies)
+        gate.set()
+
+
 def test_a_short_body_of_tiny_parts_counts_as_a_large_one(scripted, monkeypatch):
     monkeypatch.setattr(limits, "ALL_BODIES_BYTES", 1_000_000)
     dense = [user([{"type": "text", "text": ""}] * 1500 + [{"type": "text", "text": "Hi"}])]  # 45 KB

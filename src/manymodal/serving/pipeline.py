@@ -1,12 +1,14 @@
 """The one path that every request takes: a family prepares it, and then an engine runs it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
+from manymodal.core.embedding import EmbeddingRequest
 from manymodal.core.notices import Notice
 from manymodal.core.prompt import Prompt
 from manymodal.core.reply_size import check_reply_size
@@ -20,6 +22,7 @@ from manymodal.media.downloads import Downloads, StillDownloading
 from manymodal.media.fetch import FetchPolicy
 from manymodal.media.time_limit import TimeLimit
 from manymodal.serving.choices import merge_choices
+from manymodal.tokenizing.turns import LONG_CHARACTERS
 
 # Apart, so that slow media and grammars cannot keep plain text waiting.
 _THREADS: dict[Preparation, ThreadPoolExecutor] = {
@@ -27,6 +30,7 @@ _THREADS: dict[Preparation, ThreadPoolExecutor] = {
     "grammar": ThreadPoolExecutor(4, "constrained input"),
     "media": ThreadPoolExecutor(8, "media input"),
 }
+_LONG_TEXT_THREADS = ThreadPoolExecutor(4, "long text input")  # these wait for their turn at the tokenizer
 
 Choice = tuple[Prompt, Sampling]
 
@@ -47,16 +51,28 @@ async def prepare(family: AnyFamily, requests: Sequence[TaskRequest]) -> list[Ch
 
     preparation = requests[0].preparation
     urls = [url for request in requests for url in _urls(family, request)] if preparation == "media" else []
+    threads = _LONG_TEXT_THREADS if preparation == "text" and _is_long(requests) else _THREADS[preparation]
     try:
         while True:
             await downloads.wait_for(urls)
             try:
-                return await asyncio.get_running_loop().run_in_executor(_THREADS[preparation], build)
+                return await asyncio.get_running_loop().run_in_executor(threads, build)
             except StillDownloading as needed:  # the wait ended at a failure, which has turned out not to matter
                 urls = urls[urls.index(needed.url) :] if needed.url in urls else [needed.url, *urls]
     finally:
         limit.cancelled = True
         downloads.close()
+
+
+def _is_long(requests: Sequence[TaskRequest]) -> bool:
+    lengths = (len(text) for request in requests for text in _texts(request))
+    return any(total > LONG_CHARACTERS for total in accumulate(lengths))
+
+
+def _texts(request: TaskRequest) -> Iterable[Sized]:
+    if isinstance(request, EmbeddingRequest):
+        return request.inputs
+    return request.input.texts() if isinstance(request, Request) else ()
 
 
 def _urls(family: AnyFamily, request: TaskRequest) -> Iterator[str]:

@@ -7,10 +7,10 @@ from typing import TypeVar
 T = TypeVar("T")
 
 MEMORY_A_BYTE = 400  # of the text in UTF-8, where every byte is a token
-_LONG_CHARACTERS = 32_768
+LONG_CHARACTERS = 32_768
 # A thread and not a lock, since each thread's heap would keep what it had freed.
 _THREAD = ThreadPoolExecutor(1, "long texts")
 
 
 def in_turn(text: str, tokenize: Callable[[], T]) -> T:
-    return _THREAD.submit(tokenize).result() if len(text) > _LONG_CHARACTERS else tokenize()
+    return _THREAD.submit(tokenize).result() if len(text) > LONG_CHARACTERS else tokenize()
