@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _SECONDS_TO_SEND_ERRORS = 3
 _TICKS_A_SECOND = 10
 _ACCEPTS_A_TURN = 16
+_SPARE_FILES_AN_ACCEPT = 16  # those taken past the cap keep their files for a few turns
 
 
 class HttpServer(uvicorn.Server):
@@ -44,6 +45,7 @@ class HttpServer(uvicorn.Server):
         )
         super().__init__(config)
         self._catalog = catalog
+        self._accepts = min(_ACCEPTS_A_TURN, (files - cap) // _SPARE_FILES_AN_ACCEPT)
         self._watch = StallWatch(catalog) if settings.exit_on_stall else None
         self._signal: str | None = None
 
@@ -67,7 +69,7 @@ class HttpServer(uvicorn.Server):
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 2000 * SEND_SECONDS)
         # uvloop takes one connection from each listener in a turn of the loop. When turns are slow, a probe that
         # came behind a crowd would wait for a thousand of them.
-        copies = [listener.dup() for listener in sockets or () for _ in range(_ACCEPTS_A_TURN - 1)]
+        copies = [listener.dup() for listener in sockets or () for _ in range(self._accepts - 1)]
         await super().startup(sockets and [*sockets, *copies])
 
     async def on_tick(self, counter: int) -> bool:
