@@ -227,6 +227,9 @@ def test_a_lost_window_is_named_in_the_reply(api, scribe):
         reply = send(api, clip, language="en", **fields)
         (lost,) = json.loads(data_events(reply.text)[-2] if "stream" in fields else reply.text)["untranscribed"]
         assert 31 < lost["start"] <= 32 and 33.7 <= lost["end"] <= 34
+    scribe.start("<|0.00|> Hello.<|2.00|>", "<|0.00|> la la...")
+    headers = send(api, clip, language="en", response_format="srt").headers
+    assert headers["x-manymodal-untranscribed"] == "{start:.1f} to {end:.1f} s".format(**lost)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ NoticeKind = Literal[
     "unenforced",  # the keywords of a schema that decoding does not hold the model to
     "unseen",  # parts of the history that the model gets only a note about
     "truncated",  # input that was cut, because the client or the model's own rules say so
+    "untranscribed",  # stretches of speech on which the model failed
 ]
 
 

@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from manymodal.core.errors import ApiError
 from manymodal.core.events import Event, PromptReport, RankedToken, TokenLogprob
+from manymodal.core.notices import Notice
 
 Json = dict[str, Any]
 E = TypeVar("E")
@@ -77,6 +78,10 @@ class ReplyTo(ABC, Generic[E]):
 
     @abstractmethod
     def whole(self) -> Json: ...
+
+    def notices(self) -> list[Notice]:
+        """Those that only generation brings to light, in time for a whole reply's headers."""
+        return []
 
     def plain_text(self) -> str | None:
         """What to send instead of `whole`, in a format that is not JSON."""

@@ -4,6 +4,7 @@ import html
 import math
 from collections.abc import Iterable, Sequence
 
+from manymodal.core.notices import Notice
 from manymodal.core.speech import Segment, SpeechTask, Transcribed
 from manymodal.dialects.reply import Frame, Json, ReplyTo, scored_token
 from manymodal.dialects.speech_request import SpeechBody
@@ -69,6 +70,10 @@ class SpeechReply(ReplyTo[Transcribed]):
         usage = {"type": "tokens", "input_tokens": read, "output_tokens": written, "total_tokens": read + written}
         done = {"type": "transcript.text.done", "text": self._text(), "usage": usage}
         return [Frame(done | self._untranscribed() | self._logprobs(self._segments)), Frame("[DONE]")]
+
+    def notices(self) -> list[Notice]:
+        assert self._latest
+        return [Notice("untranscribed", f"{start:.1f} to {end:.1f} s") for start, end in self._latest.untranscribed]
 
     def plain_text(self) -> str | None:
         match self._body.response_format:

@@ -9,6 +9,7 @@ from manymodal.config.settings import ModelEntry, Settings
 from manymodal.config.units import show_size
 from manymodal.core.engine import Engine
 from manymodal.core.errors import InsufficientMemory
+from manymodal.families.base import TRUNCATE_EMBEDDING_INPUTS
 from manymodal.loading import hardware
 from manymodal.loading.footprint import Footprint, cache_share, weight_bytes
 from manymodal.loading.loader import F, Loader
@@ -49,7 +50,7 @@ class SingleDeviceLoader(Loader[F]):
             "--quantization": entry.quantization,
             "--kv-cache-dtype": entry.kv_cache_dtype != "auto",
             "--tensor-parallel-size": entry.tensor_parallel_size > 1,
-            "--model-option": entry.options,
+            "--model-option": entry.options.keys() - {TRUNCATE_EMBEDDING_INPUTS},
             "sampling": entry.sampling.model_dump(exclude_none=True),
         }
         if unused := [name for name, is_set in for_chat.items() if is_set]:

@@ -17,6 +17,7 @@ from tokenizers import AddedToken
 from manymodal.core.errors import LoadError
 from manymodal.parsing.lexemes import MARKER
 from manymodal.tokenizing.tokenizer import Tokenizer
+from manymodal.tokenizing.turns import in_turn
 
 _BARRED_MARKER = re.compile("<[|\uff5c].+[|\uff5c]>")
 _ABOUT_TOOLS_OR_REASONING = re.compile("tool|function.?call|think", re.IGNORECASE)
@@ -114,7 +115,7 @@ class ControlTokens:
         backend, alias_of, real_id = self._aliased
         text = self.unescape(self._controls.sub(lambda match: alias_of[match[0]], rendered))
         ids = []
-        for token_id in backend.encode_batch_fast([text], add_special_tokens=False)[0].ids:
+        for token_id in in_turn(text, lambda: backend.encode_batch_fast([text], add_special_tokens=False)[0].ids):
             if token_id in self._ids:  # a Unigram vocabulary can match a whole spelling by itself
                 spelling = self._tokenizer.added[token_id].content
                 ids += [piece.id for char in spelling for piece in backend.model.tokenize(char)]

@@ -134,6 +134,7 @@ class GenerationResponse(Response):
         return written([frame]) if frame else b": ping\n\n"
 
     def _whole_response(self) -> Response:
+        self._reply_headers |= notice_headers(self._reply.notices())
         if (text := self._reply.plain_text()) is not None:
             return Response(text, headers=self._reply_headers, media_type="text/plain")
         return Response(self._whole_body(), headers=self._reply_headers, media_type="application/json")

@@ -12,11 +12,12 @@ from manymodal.core.embedding import EmbeddingRequest
 from manymodal.core.notices import Notice
 from manymodal.core.prompt import Prompt
 from manymodal.core.reply_size import check_reply_size
-from manymodal.core.request import Chat, DocumentPart, Request, VideoPart
+from manymodal.core.request import Chat, Request, VideoPart
 from manymodal.core.sampling import Sampling
 from manymodal.core.tasks import Preparation, TaskRequest
 from manymodal.families.base import AnyFamily
 from manymodal.families.chat import Family
+from manymodal.families.intake import parts_to_read
 from manymodal.loading.source import LoadedModel
 from manymodal.media.downloads import Downloads, StillDownloading
 from manymodal.media.fetch import FetchPolicy
@@ -78,10 +79,9 @@ def _texts(request: TaskRequest) -> Iterable[Sized]:
 def _urls(family: AnyFamily, request: TaskRequest) -> Iterator[str]:
     """Those that the family is likely to ask for. Any other is downloaded when it does."""
     if isinstance(request, Request) and isinstance(request.input, Chat):
-        for part in (part for message in request.input.messages for part in message.parts):
-            if not isinstance(part, str) and part.kind in (*family.input_kinds, DocumentPart.kind):
-                source = part.source if isinstance(part, VideoPart) else part.url
-                yield from [source] if isinstance(source, str) else source
+        for part in parts_to_read(request.input, family.input_kinds):  # too many are refused before any download
+            source = part.source if isinstance(part, VideoPart) else part.url
+            yield from [source] if isinstance(source, str) else source
 
 
 def notices_of(choices: Sequence[Choice]) -> tuple[Notice, ...]:

@@ -8,7 +8,7 @@ import mmap
 import torch
 from torch import Tensor
 
-_SLAB_BYTES = 256 << 20
+_LEAST_SLAB_BYTES, _SLAB_BYTES = 32 << 20, 256 << 20
 _BYTES_BETWEEN_TRIMS = 32 << 20
 _CACHE_LINE = 64
 
@@ -35,7 +35,7 @@ class WeightArena:
     """Lays weights end to end on huge pages, since a decode step streams through all of them."""
 
     def __init__(self) -> None:
-        self._free, self._untrimmed = torch.empty(0, dtype=torch.uint8), 0
+        self._free, self._untrimmed, self._taken = torch.empty(0, dtype=torch.uint8), 0, 0
 
     def take(self, size: int) -> Tensor:
         """So many bytes of zeros."""
@@ -45,6 +45,9 @@ class WeightArena:
             trim_heap()
             self._untrimmed = 0
         if size > len(self._free):
-            self._free = _map(max(size, _SLAB_BYTES), "MADV_HUGEPAGE")
+            # Slabs grow with the model, since ulimit counts the untouched rest of the last one.
+            slab = min(max(1, self._taken // (4 * _LEAST_SLAB_BYTES)) * _LEAST_SLAB_BYTES, _SLAB_BYTES)
+            self._free = _map(max(size, slab), "MADV_HUGEPAGE")
+        self._taken += size
         taken, self._free = self._free[:size], self._free[size:]
         return taken
