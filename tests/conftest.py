@@ -1,4 +1,5 @@
 import gc
+import signal
 from functools import cache
 
 import pytest
@@ -15,6 +16,10 @@ from tests.support.scripted import ScriptedEngine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Under nohup, the servers that tests start would inherit an ignored SIGHUP. They do not inherit a handler.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+import weakref
 from contextlib import closing
 from pathlib import Path
 
@@ -69,11 +70,16 @@ def test_it_holds_no_more_than_it_counts(path):
     tracemalloc.start()
     for index in range(16):
         assert put(store, index, [user([f"{index} {part}" for part in range(400)] + ["x" * 100_000])])
-    gc.collect()
-    held, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert held < capacity / 4 and capacity / 2 < path.stat().st_size <= capacity
     assert (has(store, 0), has(store, 15)) == (False, True)
+    assert capacity / 2 < path.stat().st_size <= capacity
+    # What goes with the store, since other tests' threads and the interpreter's own tables grow meanwhile too.
+    gc.collect()
+    (with_it, _), remains = tracemalloc.get_traced_memory(), weakref.ref(store)
+    del store
+    gc.collect()
+    without_it, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert remains() is None and with_it - without_it < capacity / 4
 
 
 @pytest.mark.parametrize("is_chained", [True, False])
