@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from manymodal.parsing.calls.argument_types import resolve, type_of_value, value_types
-
-Schema = dict[str, Any]
+from manymodal.constraints.schema_walk import Schema
+from manymodal.core.json_reference import referred
+from manymodal.parsing.calls.argument_types import type_of_value, value_types
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "discriminator"}
 _ANNOTATIONS |= {"$schema", "$id", "$comment", "$defs", "definitions"}
@@ -36,7 +36,8 @@ def _flattened(schema: Any, root: Schema, depth: int) -> Iterator[Schema]:
         raise ValueError("its references are too deeply nested")
     rules = _rules(schema)
     if "$ref" in rules:
-        options = [resolve(rules.pop("$ref"), root)]
+        options = [referred(rules, root)]
+        del rules["$ref"]
     elif union := next((key for key in ("anyOf", "oneOf") if key in rules), None):
         options = rules.pop(union)  # llguidance has found that a oneOf's branches cannot overlap
     elif len(rules.get("allOf", ())) == 1:

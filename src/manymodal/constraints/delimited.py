@@ -4,9 +4,9 @@ llguidance soon gives up on a counted repeat that is intersected with "holds no 
 So these keep the marker out in cheaper ways, and are meant for lazy lexemes, which end at their first match.
 """
 
-from manymodal.constraints.branches import Schema
 from manymodal.constraints.lark import ANY_TEXT, literal
 from manymodal.constraints.raw_strings import raw_string_terminal
+from manymodal.constraints.schema_walk import Schema
 
 _LENGTHS = {"minLength", "maxLength"}
 _ROOMY = 8  # a range of lengths so wide that losing its top few does no harm

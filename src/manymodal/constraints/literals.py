@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from manymodal.constraints.branches import Schema, branches
+from manymodal.constraints.branches import branches
 from manymodal.constraints.delimited import ended_by, without_characters
 from manymodal.constraints.lark import Lark, json_grammar, literal, spelled
+from manymodal.constraints.schema_walk import Schema
 
 ARGUMENT_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 WORDS = {"boolean": "/[Tt]rue|[Ff]alse/", "null": "/null|None/"}

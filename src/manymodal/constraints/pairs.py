@@ -3,10 +3,11 @@
 from collections.abc import Set
 from typing import Any
 
-from manymodal.constraints.branches import Schema, branches
+from manymodal.constraints.branches import branches
 from manymodal.constraints.delimited import ended_by, without_characters
 from manymodal.constraints.lark import ANY_SPACE, ANY_TEXT, Lark, literal, spelled
 from manymodal.constraints.literals import WORDS, Literals, word_terminal
+from manymodal.constraints.schema_walk import Schema
 from manymodal.core.call_syntax import KEY, PairSyntax
 from manymodal.parsing.calls.argument_types import Expected, value_types
 from manymodal.parsing.calls.pairs import is_readable_key, value_ends

@@ -7,8 +7,9 @@ import re
 
 from manymodal.constraints import effort
 from manymodal.constraints.patterns.translation import translate, translate_exactly
-from manymodal.constraints.schema_walk import Schema, defined, gather_definitions, nodes, referred
+from manymodal.constraints.schema_walk import Schema, defined, gather_definitions, nodes
 from manymodal.constraints.unique_items import distinct_arrays
+from manymodal.core.json_reference import referred
 
 _COMBINES = {"$ref", "anyOf", "oneOf", "allOf"}
 _ABOUT_KEYS = {"properties", "required", "minProperties", "patternProperties", "additionalProperties"}

@@ -7,8 +7,9 @@ from typing import Any
 from manymodal.constraints import effort
 from manymodal.constraints.patterns.translation import loosened, translate, translate_exactly
 from manymodal.constraints.schema import COUNTS, knows_format, rewrite_in_other_words
-from manymodal.constraints.schema_walk import Schema, children, gather_definitions, nodes, referred
+from manymodal.constraints.schema_walk import Schema, children, gather_definitions, nodes
 from manymodal.constraints.unique_items import distinct_arrays
+from manymodal.core.json_reference import referred
 
 _MAY_ADD_KEYS = {"if", "then", "else", "dependencies", "dependentSchemas", "dependentRequired", "extends"}
 _MAY_ADD_KEYS |= {"$dynamicRef", "$recursiveRef"}

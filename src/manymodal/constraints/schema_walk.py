@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
-from urllib.parse import unquote
+
+from manymodal.core.json_reference import pointed_to, referred
 
 Schema = dict[str, Any]
 
@@ -45,22 +46,6 @@ def nodes(root: Schema) -> Iterator[tuple[str, Schema]]:
                 waiting.append((f"{path}{step}."[-_LONGEST_PATH:], holder[key]))
 
 
-def referred(node: Schema, root: Schema) -> Any:
-    """What a node's `$ref` points to, or None."""
-    reference = node.get("$ref")
-    return _pointed_to(reference[1:], root) if isinstance(reference, str) and reference.startswith("#") else None
-
-
-def _pointed_to(pointer: str, found: Any) -> Any:
-    first, *steps = unquote(pointer).split("/")
-    for step in steps:
-        if isinstance(found, list) and step.isdecimal() and len(step) < 10 and int(step) < len(found):
-            found = found[int(step)]
-        else:
-            found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
-    return found if isinstance(found, dict | bool) and not first else None
-
-
 def defined(node: Schema, root: Schema) -> Schema:
     """Adds a definition, and returns a reference to it."""
     definitions = root.setdefault("$defs", {})
@@ -85,7 +70,7 @@ def gather_definitions(root: Schema) -> None:
     for node, resource in referring:
         address, _, fragment = node["$ref"].partition("#")
         for base in [named.get(address)] if address else [resource, root]:
-            found = named.get(f"#{fragment}") if base and fragment[:1] not in "/" else _pointed_to(fragment, base)
+            found = named.get(f"#{fragment}") if base and fragment[:1] not in "/" else pointed_to(fragment, base)
             if found is not None:
                 pointing.append((node, found))
                 break

@@ -5,7 +5,8 @@ from itertools import islice, permutations
 from typing import Any
 
 from manymodal.constraints import effort
-from manymodal.constraints.schema_walk import Schema, referred
+from manymodal.constraints.schema_walk import Schema
+from manymodal.core.json_reference import referred
 
 _MOST_ARRAYS = 400  # every order of up to five values
 _MOST_CHARACTERS = 64 << 10

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]  # in rising order
+
 
 @dataclass(frozen=True)
 class OutputFormat:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from manymodal.core.errors import InvalidRequest, Unsupported
+from manymodal.core.options import Effort
 from manymodal.core.request import Chat, Request, Role, ToolChoice
 from manymodal.dialects.body import Arguments, Fields, Items
 from manymodal.dialects.content import ContentPart, PixelBounds, as_parts, translate_parts
@@ -13,7 +14,7 @@ from manymodal.dialects.custom_tools import as_arguments
 from manymodal.dialects.generation import MAX_ALTERNATIVES, GenerationBody
 from manymodal.dialects.history import Draft, History, Piece, Unseen
 from manymodal.dialects.messages.blocks import Block, is_shown_as_text
-from manymodal.dialects.reasoning import Effort, ReasoningOptions, reasoning_controls
+from manymodal.dialects.reasoning import ReasoningOptions, reasoning_controls
 from manymodal.dialects.toolbox import Toolbox
 from manymodal.dialects.tools import openai_tool_choice
 

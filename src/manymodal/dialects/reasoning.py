@@ -1,11 +1,10 @@
 """How much a model may think, from each dialect's way of saying it."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
+from manymodal.core.options import Effort
 from manymodal.dialects.body import Fields
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from manymodal.core.errors import InvalidRequest, Unsupported
-from manymodal.core.options import OutputFormat
+from manymodal.core.options import Effort, OutputFormat
 from manymodal.core.request import Chat, Request, ToolChoice
 from manymodal.dialects.body import Fields, Items
 from manymodal.dialects.formats import ResponseFormat
@@ -13,7 +13,7 @@ from manymodal.dialects.generation import SamplingBody, StopStrings
 from manymodal.dialects.history import Piece
 from manymodal.dialects.messages.blocks import Leaves, pieces_of
 from manymodal.dialects.messages.turns import Turn, replay
-from manymodal.dialects.reasoning import Effort, reasoning_controls
+from manymodal.dialects.reasoning import reasoning_controls
 from manymodal.dialects.reply import Json
 from manymodal.dialects.token_limit import TokenLimit
 from manymodal.dialects.toolbox import Toolbox

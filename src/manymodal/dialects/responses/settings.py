@@ -6,9 +6,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from manymodal.core.errors import InvalidRequest
+from manymodal.core.options import Effort
 from manymodal.dialects.body import Fields, Items, refusal
 from manymodal.dialects.formats import ResponseFormat
-from manymodal.dialects.reasoning import Effort, ReasoningOptions
+from manymodal.dialects.reasoning import ReasoningOptions
 from manymodal.dialects.responses.items import Item
 from manymodal.dialects.toolbox import Toolbox
 

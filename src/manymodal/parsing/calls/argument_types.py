@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+
+from manymodal.core.json_reference import referred
 
 ANY_TYPE = frozenset({"string", "number", "boolean", "null", "array", "object"})
 
@@ -22,18 +23,6 @@ def type_of_value(value: Any) -> str:
     return _BY_CLASS.get(type(value), "number")
 
 
-def resolve(reference: Any, root: Any) -> Any:
-    """None unless it points into this document."""
-    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-        return None
-    for step in reference.split("/")[1:]:
-        step = unquote(step).replace("~1", "/").replace("~0", "~")
-        if isinstance(root, list):
-            root = {str(index): item for index, item in enumerate(root)}
-        root = root.get(step) if isinstance(root, dict) else None
-    return root
-
-
 def _combined(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
     """The schema, and all that it refers to or combines."""
     waiting, seen = [schema], set[int]()
@@ -41,7 +30,7 @@ def _combined(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
         if isinstance(node := waiting.pop(), dict) and id(node) not in seen:
             seen.add(id(node))
             yield node
-            waiting.append(resolve(node.get("$ref"), root))
+            waiting.append(referred(node, root))
             waiting += [x for key in ("anyOf", "oneOf", "allOf") if isinstance(node.get(key), list) for x in node[key]]
 
 

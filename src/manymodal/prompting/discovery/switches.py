@@ -3,13 +3,14 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
+from manymodal.core.options import Effort
 from manymodal.core.request import Chat
 from manymodal.prompting.discovery.samples import ASKED, probe
 from manymodal.prompting.rendering import Renderer
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_EFFORTS = get_args(Effort)
 _USUAL_EFFORTS = ("low", "medium", "high")
 
 

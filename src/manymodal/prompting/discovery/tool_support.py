@@ -91,13 +91,14 @@ def find_tool_support(
         renderer = renderer.shaped(results_as_parts=True)
     broken = replace(_CALL, tool_calls=(ToolCall(CALL_IDS[0], NAMES[0], '{"probe_broken'),))
     renderer = renderer.shaped(takes_broken_arguments="probe_broken" in _history(renderer, broken, RESULTS[0]))
+    history = _history(renderer, _CALL, RESULTS[0])
     # Many templates print any role, without their models having seen this one.
     knows_role = shows_tools or bool(shapes) or bool(re.search("""['"]tool['"]""", renderer.tool_source))
-    shows_results = knows_role and RESULT in _history(renderer, _CALL, RESULTS[0])
+    shows_results = knows_role and RESULT in history
     return renderer, ToolSupport(
         syntax,
         shows_tools,
-        shows_calls=bool(shapes) and (shows_tools or syntax.closer.strip() in _history(renderer, _CALL, RESULTS[0])),
+        shows_calls=bool(shapes) and (shows_tools or syntax.closer.strip() in history),
         skips_calls=not shapes and shows_tools and shows_results and not renderer.shape.tools_in_system_turn,
         shows_results=shows_results,
         needs_tools=not after_question(renderer, _CALL, RESULTS[0], ending="reply"),
