@@ -12,6 +12,7 @@ from torch import Tensor
 
 BLOCK_TOKENS = 16
 NO_BLOCK = -1  # in a block table, for one that a window has left behind
+NO_STATE = -1  # a recurrent state that is read as zeros, or that is not written
 
 _PREFILL_ROOM = 256  # tokens beside a window
 
@@ -46,11 +47,11 @@ class CacheSpec:
     window: Window | None = None
     latent: bool = False  # the keys serve as the values too, so only they are kept
     shared_with: int | None = None  # it reads that earlier layer's cache, and keeps nothing itself
-    recurrent: bool = False  # it keeps a state that does not grow, and no blocks
+    state_size: int = 0  # a recurrent layer keeps so many float32 values for a sequence, and no blocks
 
     @property
     def values_per_token(self) -> int:
-        if self.recurrent or self.shared_with is not None:
+        if self.state_size or self.shared_with is not None:
             return 0
         return (1 if self.latent else 2) * self.kv_heads * self.head_size
 

@@ -21,9 +21,9 @@ from manymodal.weights.weight import Weight
 NO_TOKEN = -1
 MLP_INNER = "expanded"
 
-Activation = Literal["none", "swiglu", "geglu", "gelu", "gelu_tanh", "quick_gelu"]
-# The first half of such a matrix's rows is the gate, and the output is half as wide. GeGLU's GELU is the tanh form.
-GATED: tuple[Activation, ...] = ("swiglu", "geglu")
+Activation = Literal["none", "swiglu", "geglu", "geglu_erf", "gelu", "gelu_tanh", "quick_gelu"]
+# The first half of such a matrix's rows is the gate, and the output is half as wide. Plain "geglu" has the tanh form.
+GATED: tuple[Activation, ...] = ("swiglu", "geglu", "geglu_erf")
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,10 @@ class Attention:
     query_norm: Norm | None = None
     key_norm: Norm | None = None  # if narrower than a head, it covers the last channels
     rope: Rope | None = None
-    window: Window | None = None  # only if it is causal
+    window: Window | None = None  # if it is not causal, a token sees as far ahead as behind
     soft_cap: float | None = None  # a scaled score x becomes cap * tanh(x / cap)
     sinks: Tensor | None = None  # for each query head, a score that takes part in the softmax but has no value
+    bidirectional_media: bool = False  # it honours `Step.rows_seen_ahead`; a window still limits the view back
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -90,6 +91,39 @@ class LatentAttention:
     rope: Rope
     latent_norm: Norm
     expand: Weight  # from the latent to each head's [NoPE key, value]
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    """Of a gated delta net. Each key head serves as many consecutive value heads."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def qkv_width(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_width
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        """The convolution's last inputs, [taps - 1, qkv], and then [value heads, key size, value size]."""
+        return CacheSpec(state_size=(self.taps - 1) * self.qkv_width + self.key_size * self.value_width)
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    shape: DeltaShape
+    convolution: Tensor  # [qkv, taps], whose last tap is for the present token
+    decay_rate: Tensor  # [value heads]: a token keeps exp(-rate * softplus(a + bias)) of the state
+    decay_bias: Tensor
+    norm: Norm  # RMSNorm of each value head, before the gate
 
 
 @dataclass(frozen=True)
@@ -126,6 +160,14 @@ class Penalty(NamedTuple):
     shifts: Mapping[int, float]
 
 
+class LowRank(NamedTuple):
+    """Adds up(down(x)) to the outputs from `first_output` on, before the activation."""
+
+    first_output: int
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank], already scaled
+
+
 class Matrix(ABC):
     """A linear layer's weights, bias and activation, stored as its backend wants them. Results are float32."""
 
@@ -136,6 +178,14 @@ class Matrix(ABC):
     @abstractmethod
     def lookup(self, ids: Tensor) -> Tensor:
         """Rows of the weight, so that a tied embedding needs no second copy."""
+
+    @abstractmethod
+    def set_adapter(self, adapter: int, updates: Sequence[LowRank]) -> None:
+        """Between steps. Programs, built or not, then apply these to that adapter's rows. With none it is removed."""
+
+    @abstractmethod
+    def apply_adapted(self, x: Tensor, adapters: Tensor) -> Tensor:
+        """`apply` for [rows, inputs], with each row's adapter id, which is on the host."""
 
 
 class MatrixStack(ABC):
@@ -152,6 +202,10 @@ class Program(ABC):
     @abstractmethod
     def embed(self, target: str, table: Matrix, scale: float = 1.0) -> None:
         """Set `target` to the scaled embeddings of the step's tokens, with those of its media in their places."""
+
+    @abstractmethod
+    def add_media(self, target: str, part: int) -> None:
+        """Add that part of the media's embeddings, counted in widths of `target`, to their rows."""
 
     @abstractmethod
     def linear(
@@ -173,6 +227,17 @@ class Program(ABC):
     @abstractmethod
     def add_normed(self, source: str, target: str, norm: Norm) -> None:
         """Add norm(source) to `target`."""
+
+    @abstractmethod
+    def sigmoid_gate(self, source: str, target: str) -> None:
+        """Multiply `target` by sigmoid(source)."""
+
+    @abstractmethod
+    def delta_net(self, source: str, gates: str, target: str, spec: DeltaNet, states: Tensor) -> None:
+        """Convolve q, k and v, apply the gated delta rule over each sequence, and norm the result and gate it by z.
+
+        `source` holds q, k, v and z side by side, and `gates` each value head's b and then each one's a.
+        """
 
     @abstractmethod
     def attention(self, source: str, target: str, spec: Attention, cache: KVCache, *, keys: str | None = None) -> None:
@@ -207,6 +272,7 @@ class Backend(ABC):
     dtype: torch.dtype
     cheap_rows = 1  # a step with this many rows takes little longer than with one
     is_asynchronous = False  # its calls return before the work is done, and only `download` waits for it
+    on_matrix: Callable[[Weight, Matrix], None] | None = None  # is told of each that `matrix` makes
 
     @abstractmethod
     def matrix(
@@ -224,6 +290,10 @@ class Backend(ABC):
     @abstractmethod
     def kv_cache(self, spec: CacheSpec, blocks: int, layer: int | None = None, *, int8: bool = False) -> KVCache:
         """Reserve a cache, beside that layer of the decoder. On a CPU it takes no memory until it is written."""
+
+    @abstractmethod
+    def state_cache(self, spec: CacheSpec, count: int, layer: int | None = None) -> Tensor:
+        """The same for a recurrent layer: float32, [count, state size], with any contents."""
 
     @abstractmethod
     def program(self, max_rows: int) -> Program: ...

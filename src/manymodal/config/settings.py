@@ -50,7 +50,8 @@ def _not_blank(key: str) -> str:
 
 
 Key = Annotated[str, AfterValidator(_not_blank)]
-Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(_listed)]
 
 
 class DefaultSampling(SamplingFields):
@@ -100,6 +101,8 @@ class ModelEntry(ModelSettings):
     preload: bool = False
     sampling: DefaultSampling = DefaultSampling()
     options: dict[str, Any] = {}
+    adapters: dict[Name, Name] = {}  # a folder or a hub id, by the name that requests use
+    draft_model: Name | None = None
 
     @property
     def served_name(self) -> str:

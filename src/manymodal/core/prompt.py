@@ -17,6 +17,7 @@ class MediaSpan:
     length: int
     key: bytes  # a hash of the content and of how it was processed: equal keys mean equal embeddings
     payload: Any = field(repr=False, compare=False)
+    bidirectional: bool = False  # its tokens see each other, so no step may end inside it
 
     @property
     def end(self) -> int:

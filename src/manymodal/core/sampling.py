@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from manymodal.core.adapter import Adapter
 from manymodal.core.notices import Notice
 from manymodal.core.reply_structure import ReplyStructure
 
@@ -73,6 +74,7 @@ class Sampling:
     reading: ReplyStructure = field(default_factory=ReplyStructure)  # plugins know it by this name
     constraint: Constraint | None = None
     notices: tuple[Notice, ...] = ()
+    adapter: Adapter | None = None  # it must be attached to the engine
 
     @property
     def prompt_alternatives(self) -> int:

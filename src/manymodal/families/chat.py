@@ -65,6 +65,7 @@ class Family(BaseFamily[Request, Prompt, Event]):
     takes_pages: ClassVar[bool] = True  # a PDF's, as pictures, if it takes pictures at all
     unused_tensors: ClassVar[tuple[str, ...]] = ()  # patterns for what its checkpoints hold, and it never uses
     auto_model_class: ClassVar[str | None] = "AutoModelForCausalLM"  # None where transformers has no class
+    longest_bidirectional_span = 0  # a step must have room for it
     runs_on_vllm: bool = True  # if so, a family that takes media has `vllm_media`
     options_class: ClassVar[type[ModelOptions]] = ModelOptions
     request_fields: ClassVar[tuple[str, ...]] = ()  # of min_pixels, max_pixels, platform and format

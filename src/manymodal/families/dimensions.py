@@ -23,7 +23,7 @@ def context_length(config: Any, wanted: int | None) -> int:
 
 def _estimated_cache_spec(config: Any, index: int) -> CacheSpec:
     if any(kind in _RECURRENT_LAYERS for kind in (getattr(config, "layer_types", None) or ())[index : index + 1]):
-        return CacheSpec(recurrent=True)
+        return CacheSpec()
     if getattr(config, "is_heterogeneous", False):  # it then refuses to give one size for all its layers
         config = config.per_layer_config[index]
     if (rank := _stated(config, "kv_lora_rank")) and getattr(config, "use_mla", True):

@@ -28,10 +28,10 @@ class Decoder(Model):
         self._embedding_scale, self._final_norm = embedding_scale, final_norm
         self.has_experts = any(isinstance(layer.mlp, MixtureOfExperts) for layer in layers)
 
-    def allocate(self, max_rows: int, blocks: Mapping[Window | None, int]) -> None:
+    def allocate(self, max_rows: int, blocks: Mapping[Window | None, int], states: int = 1) -> None:
         self._program = program = self.backend.program(max_rows)
         program.embed(HIDDEN, self.embedding, self._embedding_scale)
-        for layer, cache in zip(self.layers, self._new_caches(blocks), strict=True):
+        for layer, cache in zip(self.layers, self._new_caches(blocks, states), strict=True):
             layer.attention.add_to(program, cache)
             if layer is self.layers[-1]:  # no other token depends on the rest, so most of a prompt skips it
                 program.keep_logit_rows(HIDDEN)

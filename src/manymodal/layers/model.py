@@ -40,8 +40,8 @@ class Model(ABC):
         self.cache_specs = cache_specs
 
     @abstractmethod
-    def allocate(self, max_rows: int, blocks: Mapping[Window | None, int]) -> None:
-        """Reserve the buffers, and a cache with so many blocks for each group of layers."""
+    def allocate(self, max_rows: int, blocks: Mapping[Window | None, int], states: int = 1) -> None:
+        """Reserve the buffers, so many blocks for each group of layers, and so many recurrent states."""
 
     def capture(self, max_rows: int, context_length: int) -> bool:
         """After `allocate`, record small steps as graphs. Says whether that was done."""
@@ -56,10 +56,13 @@ class Model(ABC):
         assert self.encoder, "this model has no media encoder"
         return self.backend.run_encoder(partial(self.encoder, media))
 
-    def _new_caches(self, blocks: Mapping[Window | None, int]) -> list[KVCache]:
-        caches: list[KVCache] = []
+    def _new_caches(self, blocks: Mapping[Window | None, int], states: int) -> list[Any]:
+        """A `KVCache` for each layer, or a recurrent layer's tensor of states."""
+        caches: list[KVCache | Tensor] = []
         for layer, spec in enumerate(self.cache_specs):
-            if spec.shared_with is None:
+            if spec.state_size:
+                caches.append(self.backend.state_cache(spec, states, layer))
+            elif spec.shared_with is None:
                 caches.append(self.backend.kv_cache(spec, blocks[spec.window], layer, int8=self.has_int8_cache))
             else:
                 caches.append(caches[spec.shared_with])

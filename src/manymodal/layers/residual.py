@@ -1,7 +1,7 @@
 """A transformer layer is two parts, each of which adds its result to the residual stream."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from manymodal.backends.cache import CacheSpec, KVCache
 from manymodal.backends.ops import Matrix, Norm, Program
@@ -13,7 +13,8 @@ class AttentionPart(Protocol):
     @property
     def cache_spec(self) -> CacheSpec: ...
 
-    def add_to(self, program: Program, cache: KVCache) -> None: ...
+    def add_to(self, program: Program, cache: Any) -> None:
+        """`cache` is what its spec asks for: a `KVCache`, or a tensor of recurrent states."""
 
 
 class MlpPart(Protocol):

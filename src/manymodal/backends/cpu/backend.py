@@ -59,11 +59,14 @@ class CpuBackend(Backend):
     def matrix(
         self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none", *, role: Role | None = None
     ) -> PackedMatrix | MixedMatrix:
-        weight = self._quantized(weight, role := role or role_of(weight.source))
-        runs = [weight.read()] if activation in GATED else weight.read_by_format()
+        stored = self._quantized(weight, role := role or role_of(weight.source))
+        runs = [stored.read()] if activation in GATED else stored.read_by_format()
         biases = [None] * len(runs) if bias is None else bias.split([run.shape[0] for run in runs])
         parts = [self._of_one_format(*run, activation, role) for run in zip(runs, biases, strict=True)]
-        return MixedMatrix(parts) if parts[1:] else parts[0]
+        matrix = MixedMatrix(parts) if parts[1:] else parts[0]
+        if self.on_matrix:
+            self.on_matrix(weight, matrix)
+        return matrix
 
     def _quantized(self, weight: Weight, role: Role) -> Weight:
         return self._quantizer.quantized(weight, role) if self._quantizer else weight
@@ -98,6 +101,9 @@ class CpuBackend(Backend):
     def kv_cache(self, spec: CacheSpec, blocks: int, layer: int | None = None, *, int8: bool = False) -> KVCache:
         keys = untouched(cache_shape(spec, blocks, int8), torch.int8 if int8 else self.dtype)
         return KVCache(keys, keys if spec.latent else untouched(keys.shape, keys.dtype))
+
+    def state_cache(self, spec: CacheSpec, count: int, layer: int | None = None) -> Tensor:
+        return untouched((count, spec.state_size), torch.float32)
 
     def program(self, max_rows: int) -> Program:
         return CpuProgram(self.kernels, max_rows)

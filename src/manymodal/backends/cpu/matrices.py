@@ -9,7 +9,7 @@ from torch import Tensor
 from manymodal.backends.cpu.block_packing import Blocks
 from manymodal.backends.cpu.kernels import Kernels, Rows, native, rows_of
 from manymodal.backends.cpu.packing import PackedWeights
-from manymodal.backends.ops import Matrix, MatrixStack
+from manymodal.backends.ops import LowRank, Matrix, MatrixStack
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -46,6 +46,12 @@ class PackedMatrix(Matrix):
         self.look_up_into(ids.tolist(), rows_of(rows, self.inputs))
         return rows
 
+    def set_adapter(self, adapter: int, updates: Sequence[LowRank]) -> None:
+        raise NotImplementedError
+
+    def apply_adapted(self, x: Tensor, adapters: Tensor) -> Tensor:
+        raise NotImplementedError
+
     def look_up_into(self, ids: list[int], rows: Rows) -> None:
         assert self.groups == 1 and self.weights.activation == "none"
         native.look_up(self.kernels.instruction_set, self.kernels.is_bfloat16, self.spec, ids, rows)
@@ -59,6 +65,12 @@ class MixedMatrix(Matrix):
 
     def apply(self, x: Tensor) -> Tensor:
         return torch.cat([part.apply(x) for part in self.parts], dim=-1)
+
+    def set_adapter(self, adapter: int, updates: Sequence[LowRank]) -> None:
+        raise NotImplementedError
+
+    def apply_adapted(self, x: Tensor, adapters: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def lookup(self, ids: Tensor) -> Tensor:
         raise NotImplementedError("an embedding is one tensor, so it has one format")

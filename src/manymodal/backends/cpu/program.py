@@ -14,7 +14,7 @@ from manymodal.backends.cpu.kernels import NO_NORM, NO_ROTATION, Kernels, NormSp
 from manymodal.backends.cpu.matrices import MixedMatrix, PackedMatrix, PackedStack
 from manymodal.backends.cpu.memory import untouched
 from manymodal.backends.cpu.packing import PANEL, SIDE, pad, round_up
-from manymodal.backends.ops import MLP_INNER, Attention, Matrix, MatrixStack, Norm, Program, Routing
+from manymodal.backends.ops import MLP_INNER, Attention, DeltaNet, Matrix, MatrixStack, Norm, Program, Routing
 from manymodal.backends.rope import Floats, Rope
 from manymodal.backends.step import Step
 
@@ -83,8 +83,8 @@ class CpuProgram(Program):
             table.look_up_into(tokens := step.tokens.tolist(), rows)
             if scale != 1:
                 array[: len(tokens)] *= scale
-            for first, embeddings in step.media:
-                buffer[first : first + len(embeddings)] = embeddings
+            for first, embeddings, _ in step.media:
+                buffer[first : first + len(embeddings)] = embeddings[:, : table.inputs]
 
         self._preludes.append(fill)
         self._result = target
@@ -168,6 +168,15 @@ class CpuProgram(Program):
             (*counts, *rules, self._vector(routing.bias, routing.experts)),
         )
         self._result = hidden
+
+    def add_media(self, target: str, part: int) -> None:
+        raise NotImplementedError
+
+    def sigmoid_gate(self, source: str, target: str) -> None:
+        raise NotImplementedError
+
+    def delta_net(self, source: str, gates: str, target: str, spec: DeltaNet, states: Tensor) -> None:
+        raise NotImplementedError
 
     def keep_logit_rows(self, buffer: str) -> None:
         assert self._kept is None

@@ -54,7 +54,7 @@ class Embed(Operation):
         rows = self.table.lookup(run.step_on(self.device).tokens)
         if self.scale != 1:
             rows *= self.scale
-        for first, embeddings in run.media:
+        for first, embeddings, _ in run.media:
             rows[first : first + len(embeddings)] = embeddings.to(self.device, non_blocking=True)
         run.buffers.write(self.target, rows)
 

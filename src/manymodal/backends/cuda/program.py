@@ -16,7 +16,7 @@ from manymodal.backends.cuda.latent import AttendLatent
 from manymodal.backends.cuda.operations import CachingOperation, Operation, Run
 from manymodal.backends.cuda.runtime import on_device
 from manymodal.backends.cuda.step import DeviceStep
-from manymodal.backends.ops import Attention, LatentAttention, Matrix, MatrixStack, Norm, Program, Routing
+from manymodal.backends.ops import Attention, DeltaNet, LatentAttention, Matrix, MatrixStack, Norm, Program, Routing
 from manymodal.backends.plain.matrices import PlainMatrix, PlainStack
 from manymodal.backends.plain.norms import place_norm
 from manymodal.backends.rope import Rope
@@ -103,6 +103,15 @@ class CudaProgram(Program):
         device = up.matrices[0].weight.device
         routing = replace(routing, bias=_floats_on(device, routing.bias))
         self.operations.append(operations.Experts(device, hidden, logits, routing, up, down, self._norm(norm, device)))
+
+    def add_media(self, target: str, part: int) -> None:
+        raise NotImplementedError
+
+    def sigmoid_gate(self, source: str, target: str) -> None:
+        raise NotImplementedError
+
+    def delta_net(self, source: str, gates: str, target: str, spec: DeltaNet, states: Tensor) -> None:
+        raise NotImplementedError
 
     def keep_logit_rows(self, buffer: str) -> None:
         self.operations.append(operations.KeepLogitRows(self._device, buffer))

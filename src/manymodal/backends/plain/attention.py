@@ -99,13 +99,16 @@ def store(qkv: Tensor, spec: Attention, cache: KVCache, step: PreparedStep) -> T
     return queries.to(cache.keys.dtype) if cache.scales is None else queries
 
 
-def _mask(window: Window | None, past: int, rows: int, device: torch.device) -> Tensor:
-    queries = torch.arange(past, past + rows, device=device)[:, None]
+def _mask(spec: Attention, past: int, rows: int, ahead: Tensor | None, device: torch.device) -> Tensor | None:
+    if rows == 1 or not (spec.causal or spec.window):
+        return None
+    window, queries = spec.window, torch.arange(past, past + rows, device=device)[:, None]
     keys = torch.arange(first_visible(window, past), past + rows, device=device)
+    last = queries if ahead is None else queries + ahead.to(device)[:, None]
     if window is None:
-        return keys <= queries
+        return keys <= last
     is_near = keys // window.size == queries // window.size if window.chunked else queries - keys < window.size
-    return is_near & (keys <= queries)
+    return is_near & (keys <= last if spec.causal else keys - queries < window.size)
 
 
 def _attend_step_by_step(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spec: Attention) -> Tensor:
@@ -128,9 +131,12 @@ def _attend_step_by_step(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, s
 def attend_by_sequence(queries: Tensor, spec: Attention, cache: KVCache, step: PreparedStep) -> Tensor:
     mixed, device, window = [], queries.device, spec.window
     seen = [past + rows - first_visible(window, past) for past, rows in step.extents]
-    by_sequence = queries.split([rows for _, rows in step.extents]), step.visible_slots(window, device).split(seen)
-    for (past, rows), query, slots in zip(step.extents, *by_sequence, strict=True):
-        mask = _mask(window, past, rows, device) if spec.causal and rows > 1 else None
+    counts = [rows for _, rows in step.extents]
+    seen_ahead = step.step.rows_seen_ahead if spec.bidirectional_media else None
+    aheads = [None] * len(counts) if seen_ahead is None else seen_ahead.split(counts)
+    by_sequence = queries.split(counts), step.visible_slots(window, device).split(seen), aheads
+    for (past, rows), query, slots, ahead in zip(step.extents, *by_sequence, strict=True):
+        mask = _mask(spec, past, rows, ahead, device)
         keys = _read(cache, 0, slots)
         q, k, v = (x.transpose(0, 1) for x in (query, keys, keys if spec.heads.latent else _read(cache, 1, slots)))
         if spec.soft_cap or spec.sinks is not None:

@@ -48,7 +48,10 @@ class PlainBackend(Backend):
     def matrix(
         self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none", *, role: Role | None = None
     ) -> Matrix:
-        return self._matrix(weight, bias, activation, role or role_of(weight.source))
+        matrix = self._matrix(weight, bias, activation, role or role_of(weight.source))
+        if self.on_matrix:
+            self.on_matrix(weight, matrix)
+        return matrix
 
     def _matrix(self, weight: Weight, bias: Tensor | None, activation: Activation, role: Role) -> PlainMatrix:
         values, bias = self._placed(weight.dequantize(), weight), None if bias is None else self._placed(bias, weight)
@@ -76,6 +79,9 @@ class PlainBackend(Backend):
         keys = torch.empty(shape, device=self._device_of(layer), dtype=torch.int8 if int8 else self.dtype)
         scales = keys.new_empty((1 if spec.latent else 2, *shape[:2], 1), dtype=torch.float32) if int8 else None
         return KVCache(keys, keys if spec.latent else torch.empty_like(keys), scales)
+
+    def state_cache(self, spec: CacheSpec, count: int, layer: int | None = None) -> Tensor:
+        return torch.empty(count, spec.state_size, device=self._device_of(layer), dtype=torch.float32)
 
     def program(self, max_rows: int) -> Program:
         return PlainProgram(self.device, self.attend)

@@ -1,22 +1,25 @@
 """Matrices as PyTorch tensors."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manymodal.backends.ops import GATED, Activation, Matrix, MatrixStack
+from manymodal.backends.ops import GATED, Activation, LowRank, Matrix, MatrixStack
 
 Product = Callable[[Tensor], Tensor]
 
 
 def _activate(y: Tensor, activation: Activation) -> Tensor:
     match activation:
-        case "swiglu" | "geglu":
+        case "swiglu":
             gate, up = y.chunk(2, dim=-1)
-            return (F.silu(gate) if activation == "swiglu" else _activate(gate, "gelu_tanh")) * up
+            return F.silu(gate) * up
+        case "geglu" | "geglu_erf":
+            gate, up = y.chunk(2, dim=-1)
+            return _activate(gate, "gelu_tanh" if activation == "geglu" else "gelu") * up
         case "gelu":
             return F.gelu(y)
         case "gelu_tanh":
@@ -32,12 +35,29 @@ class PlainMatrix(Matrix):
     bias: Tensor | None = None
     activation: Activation = "none"
     quantized: Product | None = None
+    adapters: dict[int, Sequence[LowRank]] = field(default_factory=dict)
 
     def lookup(self, ids: Tensor) -> Tensor:
         return self.weight[ids.to(self.weight.device, non_blocking=True)].float()
 
     def apply(self, x: Tensor) -> Tensor:
         return _activate(self._product(x.to(self.weight)), self.activation).to(x.device)
+
+    def set_adapter(self, adapter: int, updates: Sequence[LowRank]) -> None:
+        self.adapters.pop(adapter, None)
+        if updates:
+            device = self.weight.device
+            self.adapters[adapter] = [LowRank(first, down.to(device), up.to(device)) for first, down, up in updates]
+
+    def apply_adapted(self, x: Tensor, adapters: Tensor) -> Tensor:
+        placed = x.to(self.weight)
+        y = self._product(placed)
+        for adapter in self.adapters.keys() & adapters.tolist():
+            rows = (adapters == adapter).nonzero()[:, 0].to(y.device)
+            own = placed[rows].float()
+            for first, down, up in self.adapters[adapter]:
+                y[rows, first : first + len(up)] += own @ down.float().T @ up.float().T
+        return _activate(y, self.activation).to(x.device)
 
     def _product(self, x: Tensor) -> Tensor:
         if self.weight.ndim == 3:

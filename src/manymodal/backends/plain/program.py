@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from manymodal.backends.cache import KVCache
-from manymodal.backends.ops import Attention, Matrix, MatrixStack, Norm, Program, Routing
+from manymodal.backends.ops import Attention, DeltaNet, Matrix, MatrixStack, Norm, Program, Routing
+from manymodal.backends.plain.delta_net import delta_net, placed_on
 from manymodal.backends.plain.experts import mix_experts
 from manymodal.backends.plain.matrices import PlainMatrix, PlainStack
 from manymodal.backends.plain.norms import apply_norm, place_norm
@@ -20,6 +21,7 @@ _ROWS_AT_ONCE = 4096
 class _Run:
     buffers: dict[str, Tensor]
     given_step: Step | None
+    adapters: Tensor | None  # of the rows that are still being run
 
     @property
     def step(self) -> Step:
@@ -39,8 +41,17 @@ class PlainProgram(Program):
     def embed(self, target: str, table: Matrix, scale: float = 1.0) -> None:
         def op(run: _Run) -> Tensor:
             rows = table.lookup(run.step.tokens) * scale
-            for first, embeddings in run.step.media:
-                rows[first : first + len(embeddings)] = embeddings
+            for first, embeddings, _ in run.step.media:
+                rows[first : first + len(embeddings)] = embeddings[:, : rows.shape[1]]
+            return rows
+
+        self._ops.append((target, op))
+
+    def add_media(self, target: str, part: int) -> None:
+        def op(run: _Run) -> Tensor:
+            rows = run.buffers[target]
+            for first, embeddings, _ in run.step.media:
+                rows[first : first + len(embeddings)] += embeddings.split(rows.shape[1], dim=1)[part].to(rows)
             return rows
 
         self._ops.append((target, op))
@@ -54,13 +65,20 @@ class PlainProgram(Program):
 
         def op(run: _Run) -> Tensor:
             x = run.read(source, device)
-            y = matrix.apply(apply_norm(x[:_ROWS_AT_ONCE], norm))
+
+            def product(rows: slice) -> Tensor:
+                normed = apply_norm(x[rows], norm)
+                if run.adapters is None:
+                    return matrix.apply(normed)
+                return matrix.apply_adapted(normed, run.adapters[rows])
+
+            y = product(slice(_ROWS_AT_ONCE))
             if len(x) > _ROWS_AT_ONCE:  # a large picture, whose intermediate results would take gigabytes
                 first, y = y, y.new_empty(len(x), y.shape[1])
                 y[:_ROWS_AT_ONCE] = first
                 for start in range(_ROWS_AT_ONCE, len(x), _ROWS_AT_ONCE):
                     rows = slice(start, start + _ROWS_AT_ONCE)
-                    y[rows] = matrix.apply(apply_norm(x[rows], norm))
+                    y[rows] = product(rows)
             return run.read(target, device) + y if accumulate else y
 
         self._ops.append((target, op))
@@ -74,6 +92,17 @@ class PlainProgram(Program):
         def op(run: _Run) -> Tensor:
             x = run.buffers[source]
             return run.read(target, x.device) + apply_norm(x, place_norm(placed, x.device))
+
+        self._ops.append((target, op))
+
+    def sigmoid_gate(self, source: str, target: str) -> None:
+        self._ops.append((target, lambda run: run.buffers[target] * run.buffers[source].sigmoid()))
+
+    def delta_net(self, source: str, gates: str, target: str, spec: DeltaNet, states: Tensor) -> None:
+        spec = placed_on(spec, states.device)
+
+        def op(run: _Run) -> Tensor:
+            return delta_net(run.read(source, states.device), run.read(gates, states.device), spec, states, run.step)
 
         self._ops.append((target, op))
 
@@ -104,12 +133,15 @@ class PlainProgram(Program):
     def keep_logit_rows(self, buffer: str) -> None:
         def op(run: _Run) -> Tensor:
             x = run.buffers[buffer]
+            if run.adapters is not None:
+                run.adapters = run.adapters[run.step.logit_rows]
             return x[run.step.logit_rows.to(x.device, torch.long)]
 
         self._ops.append((buffer, op))
 
     def run(self, inputs: Mapping[str, Tensor], step: Step | None = None) -> Tensor:
-        run = _Run({name: x.to(self._device, torch.float32) for name, x in inputs.items()}, step)
+        placed = {name: x.to(self._device, torch.float32) for name, x in inputs.items()}
+        run = _Run(placed, step, step.row_adapters if step else None)
         for target, op in self._ops:
             run.buffers[target] = op(run)
             if not len(run.buffers[target]):  # no row needs logits

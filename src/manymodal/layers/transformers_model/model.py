@@ -29,8 +29,8 @@ class TransformersModel(Model):
         super().__init__(backend, cache_specs)
         self.module, self.attention_outside_programs, self.long_rope = module, specs, module.long_rope
 
-    def allocate(self, max_rows: int, blocks: Mapping[Window | None, int]) -> None:
-        self._caches = self._new_caches(blocks)
+    def allocate(self, max_rows: int, blocks: Mapping[Window | None, int], states: int = 1) -> None:
+        self._caches = self._new_caches(blocks, states)
 
     def forward(self, step: Step) -> Tensor:
         assert not step.media
