@@ -103,6 +103,9 @@ class ModelEntry(ModelSettings):
     options: dict[str, Any] = {}
     adapters: dict[Name, Name] = {}  # a folder or a hub id, by the name that requests use
     draft_model: Name | None = None
+    tokenizer: Name | None = None  # another folder or hub id
+    chat_template: Name | None = None  # a file, or the template itself
+    hf_overrides: dict[str, Any] = {}  # of config.json
 
     @property
     def served_name(self) -> str:
