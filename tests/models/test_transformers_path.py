@@ -1,11 +1,13 @@
 """Architectures with no layers of ours, on the batched engine, against transformers' eager `generate`."""
 
 import json
+import re
 from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
+from transformers.models.mamba import modeling_mamba as mamba
 from transformers.models.mixtral import modeling_mixtral as mixtral
 
 from manymodal.backends.cache import Window
@@ -47,7 +49,7 @@ def assert_answers_rightly(model, folder):
 
 def matrices_of(model):
     parameters = model.engine.runner.model.module.module.named_parameters(remove_duplicate=False)
-    return {name: x for name, x in parameters if x.ndim > 1 and not name.endswith("bias")}
+    return {name: x for name, x in parameters if x.ndim > 1 and not re.search("bias$|conv|A_log|dt_proj", name)}
 
 
 @pytest.mark.parametrize("name", ADOPTED)
@@ -200,10 +202,20 @@ def test_what_would_run_wrongly_is_refused(adopted, monkeypatch, oddity, reason)
         load(adopted("experts"), engine="batched")
 
 
+def test_a_scan_that_drops_its_state_between_chunks_is_refused(adopted, monkeypatch):
+    def forgetful(own, mixer, x, time_step, b, c, gate, cache, **options):
+        cache.get_recurrent_states_to_keep = lambda *_: 0
+        return own(mixer, x, time_step, b, c, gate, cache, **options)
+
+    folder = adopted("Mamba-1 alone")
+    _wrapped(monkeypatch, mamba, "mamba_scan_forward", forgetful)
+    with pytest.raises(LoadError, match="answers change"):
+        load(folder, engine="batched")
+
+
 @pytest.mark.parametrize(
     ("model_type", "differences", "reason"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
         ("bloom", {}, "does not use transformers' attention interface"),
         ("falcon", ADOPTED["its own linear class"][1] | {"alibi": True}, "when its rows are batched"),
         ("llama", {"sliding_window": 100}, "a sliding window that its mask does not have"),

@@ -14,6 +14,7 @@ _LONG_ROPE = {
     "short_factor": [1 + index / 6 for index in range(6)],
     "long_factor": [2.0 + index for index in range(6)],
 }
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _UNSET = {"num_key_value_heads": ..., "intermediate_size": ...}
 
 # By name: the model type, and how it differs from the usual miniature. A value of ... leaves a key out.
@@ -48,4 +49,10 @@ ADOPTED = {
     "transposed weights": ("gpt2", _UNSET),
     "its own linear class": ("falcon", _UNSET),
     "an integer for the past": ("opt", _UNSET | {"ffn_dim": 100, "word_embed_proj_dim": 40}),
+    "short convolutions": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "Mamba-2": (
+        "granitemoehybrid",
+        _HYBRID | _EXPERTS | {"mamba_n_heads": 6, "mamba_d_state": 8, "shared_intermediate_size": 40},
+    ),
+    "Mamba-1 alone": ("mamba", _UNSET | {"num_attention_heads": ..., "state_size": 4}),
 }

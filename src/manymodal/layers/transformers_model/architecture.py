@@ -26,6 +26,7 @@ from manymodal.weights.store import Weights
 S = TypeVar("S", Attention, CacheSpec)
 
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
+_OTHER_LAYERS = ("linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding", "moe", "mlp", "dummy")
 _MOST_UNPACKED = 0.1  # of the weights; they would be float32, outside the budget and any quantization
 
 
@@ -64,17 +65,17 @@ class TransformersArchitecture(Architecture):
         packed = PackedModule(module, backend.device)
         packed.offsets_by_row = self._findings.offsets_by_row
         specs = self._within_context(self._findings.specs)
-        model = TransformersModel(backend, packed, specs, self.cache_specs())
+        model = TransformersModel(backend, packed, specs, self.cache_specs(), self._findings.state_layouts)
         model.has_experts = has_experts
         return model
 
     def _check_layer_types(self) -> None:
         for kind in getattr(self._config.get_text_config(), "layer_types", None) or ():
-            if kind not in _ATTENTION_LAYERS:
+            if kind not in (*_ATTENTION_LAYERS, *_OTHER_LAYERS):
                 raise CannotHonour(f"{kind} layers")
 
     def _check_findings(self, module: Any) -> None:
-        config, (specs, _, uses, _) = self._config.get_text_config(), self._findings
+        config, specs, uses = self._config.get_text_config(), self._findings.specs, self._findings.uses
         # transformers then drops old keys from its cache, which a short rehearsal does not show.
         is_uniform = not getattr(config, "layer_types", None)
         window = getattr(config, "sliding_window", None) or self._context_length
@@ -116,6 +117,6 @@ class TransformersArchitecture(Architecture):
                 role: Role | None = "head" if is_head else "table" if "lookup" in uses.of(name) else None
                 matrices = source.matrices(weights, shape, transposed)
                 packed = backend.stack(matrices) if len(shape) == 3 else backend.matrix(matrices[0], role=role)
-                operands[source, transposed] = PackedOperand(packed, transposed)
+                operands[source, transposed] = PackedOperand(packed, transposed, is_head)
             put(module, name, Handle.of(operands[source, transposed], shape, backend.device))
         return any(isinstance(operand.packed, MatrixStack) for operand in operands.values())

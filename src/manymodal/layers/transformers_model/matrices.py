@@ -1,7 +1,9 @@
 """Puts our matrices in place of a module's weights, leaving the module's own code as it is."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,31 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from manymodal.backends.ops import Matrix, MatrixStack
+
+
+class RowAdapters(NamedTuple):
+    """Each row's adapter id, as the layers and as the head get their rows."""
+
+    layers: Tensor
+    head: Tensor
+
+
+_adapters: ContextVar[RowAdapters | None] = ContextVar("adapters", default=None)
+
+
+@contextmanager
+def using_adapters(adapters: RowAdapters | None) -> Iterator[None]:
+    before = _adapters.set(adapters)
+    try:
+        yield
+    finally:
+        _adapters.reset(before)
+
+
+def adapters_of_rows(rows: slice) -> AbstractContextManager[None]:
+    """For a part of a layer that is given only those rows."""
+    adapters = _adapters.get()
+    return using_adapters(adapters and adapters._replace(layers=adapters.layers[rows]))
 
 
 class Operand(Protocol):
@@ -24,13 +51,22 @@ class Operand(Protocol):
 
 
 class PackedOperand:
-    def __init__(self, packed: Matrix | MatrixStack, transposed: bool) -> None:
-        self.packed, self._transposed = packed, transposed
+    def __init__(self, packed: Matrix | MatrixStack, transposed: bool, is_head: bool = False) -> None:
+        self.packed, self._transposed, self._is_head = packed, transposed, is_head
+
+    def apply(self, x: Tensor) -> Tensor:
+        assert isinstance(self.packed, Matrix)
+        if (adapters := _adapters.get()) is None:
+            return self.packed.apply(x)
+        rows, ids = x.reshape(-1, x.shape[-1]), adapters.head if self._is_head else adapters.layers
+        if len(rows) != len(ids):
+            raise ValueError("this model regroups its rows, so an adapter cannot be applied to them")
+        return self.packed.apply_adapted(rows, ids).unflatten(0, x.shape[:-1]) if len(ids) else self.packed.apply(x)
 
     def product(self, x: Tensor, transposed: bool, experts: Tensor | None) -> Tensor:
         assert transposed == self._transposed
         if isinstance(self.packed, Matrix):
-            return self.packed.apply(x)
+            return self.apply(x)
         assert experts is not None
         return self.packed.apply(x, experts)
 

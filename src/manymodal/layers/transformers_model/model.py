@@ -13,6 +13,7 @@ from manymodal.backends.ops import Attention, Backend
 from manymodal.backends.step import Step
 from manymodal.layers.model import Model
 from manymodal.layers.transformers_model.module import PackedModule
+from manymodal.layers.transformers_model.recurrent import StateLayout, recur_over
 
 
 class TransformersModel(Model):
@@ -24,13 +25,21 @@ class TransformersModel(Model):
         module: PackedModule,
         specs: Sequence[Attention],
         cache_specs: Sequence[CacheSpec],
+        state_layouts: Mapping[int, StateLayout],
     ) -> None:
-        """The specs are those of the module's calls of attention, in order."""
+        """The specs are those of the module's calls of attention, in order. Its mixers' cache specs follow theirs."""
         super().__init__(backend, cache_specs)
         self.module, self.attention_outside_programs, self.long_rope = module, specs, module.long_rope
+        self._state_layouts = state_layouts
 
     def allocate(self, max_rows: int, blocks: Mapping[Window | None, int], states: int = 1) -> None:
-        self._caches = self._new_caches(blocks, states)
+        caches, count, layouts = (
+            self._new_caches(blocks, states),
+            len(self.attention_outside_programs),
+            self._state_layouts,
+        )
+        self._caches = caches[:count]
+        self._states = {number: (layouts[number], own) for number, own in zip(layouts, caches[count:], strict=True)}
 
     def forward(self, step: Step) -> Tensor:
         assert not step.media
@@ -48,6 +57,7 @@ class TransformersModel(Model):
             mixed = self.backend.attend(qkv, spec, cache, step).view(1, rows, -1, size)
             return mixed if value_size == size else mixed[..., :value_size].contiguous()
 
-        logits = self.backend.run_eagerly(len(step.tokens), lambda: self.module(step, attend))
+        recur = recur_over(step, self._states)
+        logits = self.backend.run_eagerly(len(step.tokens), lambda: self.module(step, attend, recur))
         assert next(calls, None) is None, "the model skipped a layer that it ran when it was loaded"
         return logits

@@ -17,6 +17,8 @@ from manymodal.layers.model import LongRope
 from manymodal.layers.transformers_model import CannotHonour
 from manymodal.layers.transformers_model.attention import describe_mask
 from manymodal.layers.transformers_model.experts import run_experts
+from manymodal.layers.transformers_model.matrices import RowAdapters, using_adapters
+from manymodal.layers.transformers_model.recurrent import Recur, divert, mixers_of
 
 # Is given q, k and v as [1, heads, rows, size], the mask and the other arguments. Returns [1, rows, heads, size].
 Attend = Callable[[Tensor, Tensor, Tensor, object, Mapping[str, Any]], Tensor]
@@ -27,6 +29,7 @@ OURS = "manymodal"
 class _Pass(NamedTuple):
     step: Step
     attend: Attend
+    recur: Recur
 
 
 # Not every model hands its caller's arguments on to its attention.
@@ -118,20 +121,25 @@ class PackedModule:
         for part in module.modules():
             if self.long_rope and "longrope" in _rope_types(part):
                 _choose_long_rope_by_row(part, self.long_rope.after)
+        for number, mixer in enumerate(mixers_of(module)):
+            divert(mixer, number, lambda *arguments: _current.get().recur(*arguments))
 
-    def __call__(self, step: Step, attend: Attend) -> Tensor:
+    def __call__(self, step: Step, attend: Attend, recur: Recur) -> Tensor:
         tokens, positions, rows = (
             x.to(self._device, torch.long) for x in (step.tokens, step.positions[:, 0], step.logit_rows)
         )
         offsets = (step.lengths - step.query_starts[1:]).repeat_interleave(step.query_starts.diff())
         cache = _NoCache(offsets.to(self._device, torch.long) if self.offsets_by_row else 0)
         options = {self._cache_argument: cache} | ({"logits_to_keep": rows} if self._selects_rows else {})
-        before = _current.set(_Pass(step, attend))
+        ids = step.row_adapters
+        adapters = None if ids is None else RowAdapters(ids, ids[step.logit_rows] if self._selects_rows else ids)
+        before = _current.set(_Pass(step, attend, recur))
         try:
-            logits = self.module(input_ids=tokens[None], position_ids=positions[None], use_cache=True, **options).logits
+            with using_adapters(adapters):
+                output = self.module(input_ids=tokens[None], position_ids=positions[None], use_cache=True, **options)
         finally:
             _current.reset(before)
-        return (logits[0] if self._selects_rows else logits[0, rows]).float().contiguous()
+        return (output.logits[0] if self._selects_rows else output.logits[0, rows]).float().contiguous()
 
 
 def long_rope_of(module: Any) -> LongRope | None:

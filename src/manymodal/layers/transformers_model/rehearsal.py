@@ -4,14 +4,14 @@ It is at the model's real size, in float32 whatever the weights will be, so the 
 weights, so that a model that fails it is sized and loaded for the reference engine instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
-from manymodal.backends.cache import CacheSpec, blocks_for
+from manymodal.backends.cache import NO_STATE, CacheSpec, blocks_for
 from manymodal.backends.ops import Attention
 from manymodal.backends.plain.backend import PlainBackend
 from manymodal.backends.step import Segment, step_of
@@ -20,10 +20,12 @@ from manymodal.layers.transformers_model import CannotHonour
 from manymodal.layers.transformers_model.attention import AttentionRecorder
 from manymodal.layers.transformers_model.model import TransformersModel
 from manymodal.layers.transformers_model.module import PackedModule, empty_module, long_rope_of, set_implementation
+from manymodal.layers.transformers_model.recurrent import StateLayout, StateRecorder, cache_spec_of, mixers_of
 from manymodal.layers.transformers_model.stand_ins import Uses, put_stand_ins
 
 _CPU = torch.device("cpu")
-_PROMPT_TOKENS, _FIRST_CHUNK, _NEIGHBOUR_TOKENS = 21, 9, 3
+_PROMPT_TOKENS, _NEIGHBOUR_TOKENS = 21, 3
+_FIRST_CHUNK = 19  # the second is short, or a recurrent state that was lost between them would have decayed anyway
 _TOLERANCE = 1e-3  # for the logits' deviation, as a share of their spread; rounding gives up to 3e-5 at real sizes
 
 
@@ -32,6 +34,7 @@ class Findings(NamedTuple):
     cache_specs: Sequence[CacheSpec]
     uses: Uses
     offsets_by_row: bool
+    state_layouts: Mapping[int, StateLayout]
 
 
 class _Script(NamedTuple):
@@ -68,50 +71,53 @@ def _as_we_run_it(model: TransformersModel, script: _Script) -> Tensor:
     """The prompt goes in two chunks, the second beside the neighbour, and then its reply goes on alone."""
     tokens, length, far = script.tokens, len(script.tokens) - 1, script.neighbour_positions
     windows, blocks = {spec.window for spec in model.cache_specs}, blocks_for(len(tokens))
-    model.allocate(len(tokens) + len(far), dict.fromkeys(windows, blocks + 1))
+    model.allocate(len(tokens) + len(far), dict.fromkeys(windows, blocks + 1), states=2)
 
-    def own(start: int, end: int) -> Segment:
-        return Segment(start, end - start, dict.fromkeys(windows, range(blocks)), _stretch(model.long_rope, length))
+    def own(start: int, end: int, *, read: int, written: int) -> Segment:
+        tables, stretch = dict.fromkeys(windows, range(blocks)), _stretch(model.long_rope, length)
+        return Segment(start, end - start, tables, stretch, states=(read, written))
 
     neighbour = Segment(0, len(far), dict.fromkeys(windows, (blocks,)), _stretch(model.long_rope, far[-1] + 1))
     mixed = [*script.neighbour, *tokens[_FIRST_CHUNK:length]]
     positions = [[position] for position in (*far, *range(_FIRST_CHUNK, length))]
     steps = [
-        step_of([own(0, _FIRST_CHUNK)], tokens=tokens[:_FIRST_CHUNK]),
+        step_of([own(0, _FIRST_CHUNK, read=NO_STATE, written=0)], tokens=tokens[:_FIRST_CHUNK]),
         step_of(
-            [neighbour, own(_FIRST_CHUNK, length)],
+            [neighbour, own(_FIRST_CHUNK, length, read=0, written=1)],
             tokens=mixed,
             positions=positions,
             logit_rows=[len(far) - 1, len(mixed) - 1],
         ),
-        step_of([own(length, length + 1)], tokens=tokens[length:], logit_rows=[0]),
+        step_of([own(length, length + 1, read=1, written=0)], tokens=tokens[length:], logit_rows=[0]),
     ]
     return torch.cat([model.forward(step) for step in steps])
 
 
-def _record(module: Any, script: _Script) -> tuple[PackedModule, AttentionRecorder]:
+def _record(module: Any, script: _Script) -> tuple[PackedModule, AttentionRecorder, Mapping[int, StateLayout]]:
     packed, step = PackedModule(module, _CPU), step_of([Segment(0, len(script.tokens), {})], tokens=script.tokens)
+    states = StateRecorder()
     try:
-        packed(step, recorder := AttentionRecorder())
+        packed(step, recorder := AttentionRecorder(), states)
     except (TypeError, RuntimeError):
         packed.offsets_by_row = False
-        packed(step, recorder := AttentionRecorder())
-    if not recorder.specs:
+        packed(step, recorder := AttentionRecorder(), states)
+    if not recorder.specs and not states.layouts:
         raise CannotHonour("a model that does not use transformers' attention interface")
-    return packed, recorder
+    return packed, recorder, states.layouts
 
 
 @torch.inference_mode()
 def rehearse(config: Any, context_length: int) -> Findings:
     """Raises `CannotHonour`, or whatever the module does when it is run our way."""
     module, uses = empty_module(config, _CPU), Uses()
-    if not module._supports_attention_backend and not module._can_set_attn_implementation():
+    if not (module._supports_attention_backend or module._can_set_attn_implementation() or mixers_of(module)):
         raise CannotHonour("a model that does not use transformers' attention interface")
     put_stand_ins(module, uses)
     script = _as_transformers_runs_it(module, context_length)
-    packed, recorded = _record(module, script)
-    model = TransformersModel(PlainBackend(_CPU, torch.float32), packed, recorded.specs, recorded.cache_specs)
+    packed, recorded, layouts = _record(module, script)
+    cache_specs = [*recorded.cache_specs, *map(cache_spec_of, layouts.values())]
+    model = TransformersModel(PlainBackend(_CPU, torch.float32), packed, recorded.specs, cache_specs, layouts)
     error = (_as_we_run_it(model, script) - script.logits).std(1) / script.logits.std(1)
     if not (error < _TOLERANCE).all():
         raise CannotHonour("this model, whose answers change when its rows are batched")
-    return Findings(recorded.specs, recorded.cache_specs, uses, packed.offsets_by_row)
+    return Findings(recorded.specs, cache_specs, uses, packed.offsets_by_row, layouts)

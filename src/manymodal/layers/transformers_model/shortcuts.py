@@ -12,7 +12,7 @@ from manymodal.backends.ops import Backend, Matrix, Norm
 from manymodal.layers.transformers_model.matrices import Handle, PackedOperand
 
 
-def _shorten_linear(linear: Any, matrix: Matrix) -> None:
+def _shorten_linear(linear: Any, matrix: PackedOperand) -> None:
     bias = linear.bias
     linear.forward = matrix.apply if bias is None else lambda x: matrix.apply(x).add_(bias)
 
@@ -48,6 +48,6 @@ def add_shortcuts(module: Any, backend: Backend) -> None:
         if isinstance(weight, Handle):
             assert isinstance(weight.operand, PackedOperand)
             if type(part) is torch.nn.Linear and isinstance(weight.operand.packed, Matrix):
-                _shorten_linear(part, weight.operand.packed)
+                _shorten_linear(part, weight.operand)
         elif isinstance(weight, Tensor) and (norm := _as_rms_norm(part, backend)):
             _shorten_rms_norm(part, norm, backend)
