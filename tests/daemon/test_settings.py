@@ -90,6 +90,21 @@ def test_a_folder_is_looked_for_beside_the_file(config, tmp_path):
     assert (entry.served_name, entry.model) == ("./weights", str(tmp_path / "weights"))
 
 
+def test_an_entrys_other_paths_are_looked_for_there_too(config, tmp_path):
+    (tmp_path / "here").mkdir()
+    text = "models: [{model: a, adapters: {sql-v1: here, far: org/far}, draft-model: here, tokenizer: ./here}]"
+    (entry,), here = load_settings({}, config(text)).models, str(tmp_path / "here")
+    assert (entry.adapters, entry.draft_model, entry.tokenizer) == ({"sql-v1": here, "far": "org/far"}, here, here)
+
+
+def test_overrides_have_json_types_and_a_template_stays_as_written(config):
+    overrides = "{rope_theta: 1e6, tied: False, rope_scaling: null, words: [no, '7'], A-b: {size: 8}}"
+    text = f"models:\n- model: a\n  hf_overrides: {overrides}\n  chat_template: |\n    {{{{ x }}}} \n"
+    (entry,) = load_settings({}, config(text)).models
+    expected = {"rope_theta": 1e6, "tied": False, "rope_scaling": None, "words": ["no", "7"], "A-b": {"size": 8}}
+    assert (entry.hf_overrides, entry.chat_template) == (expected, "{{ x }} \n")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -115,6 +130,8 @@ def test_a_folder_is_looked_for_beside_the_file(config, tmp_path):
         ("models: [a]\nallowed_origins: *", "in quotes"),
         ("models: [a", "not valid YAML"),
         ("- a", "keys and values"),
+        ("models: [{model: a, adapters: {b: x}}, b]", "both named 'b'"),
+        ("models:\n- model: a\n  adapters:\n    sql:", r"line 4: models\[0\].adapters.sql"),
         ("models: [a, a]", "both named 'a'"),
         ("", "Name a model"),
     ],

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 def announce(catalog: Catalog, port: int) -> None:
     settings = catalog.settings
-    url = url_of(settings.host, port)
+    url = url_of(settings.host, port, https=bool(settings.ssl_certfile))
     if settings.log_format == "json":
         return log.info("manymodal is serving at %s", url)
     lines = ["", f"manymodal is serving at {url}", ""]

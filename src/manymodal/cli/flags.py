@@ -1,12 +1,13 @@
 """The flags that `serve` and `cluster` share."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from manymodal.cli.entry_flags import take_entry_flags
 from manymodal.config.setting_values import (
-    DtypeName,
     EngineName,
     HubName,
     KvCacheDtype,
@@ -23,11 +24,34 @@ def read_flags(
     models: Annotated[
         list[str] | None, Argument(metavar="[[NAME=]MODEL]...", help="Hub ids, folders or GGUF files.")
     ] = None,
+    model: Annotated[list[str] | None, Option("--model", metavar="MODEL", help="The same as an argument.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(metavar="NAME...", help="What requests call the model. [default: as typed]")
+    ] = None,
+    lora_modules: Annotated[
+        list[str] | None, Option(metavar="NAME=PATH...", help="The model's LoRA adapters, as folders or hub ids.")
+    ] = None,
+    draft_model: Annotated[
+        str | None, Option(envvar="MANYMODAL_DRAFT_MODEL", help="A small model that proposes the model's tokens.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, Option(envvar="MANYMODAL_TOKENIZER", help="A folder or hub id. [default: the model's]")
+    ] = None,
+    chat_template: Annotated[
+        str | None, Option(envvar="MANYMODAL_CHAT_TEMPLATE", help="A Jinja file, or its text. [default: the model's]")
+    ] = None,
+    hf_overrides: Annotated[
+        list[str] | None, Option(metavar="JSON", help="Values that replace those in the model's config.json.")
+    ] = None,
+    override_generation_config: Annotated[list[str] | None, Option(hidden=True)] = None,
+    download_dir: Annotated[Path | None, Option(hidden=True)] = None,
     config: Annotated[Path | None, Option(envvar="MANYMODAL_CONFIG", help="A YAML file of these settings.")] = None,
     host: Annotated[str | None, Option(help="The address to listen on. [default: 127.0.0.1]")] = None,
     port: Annotated[int | None, Option(help="0 takes any free port. [default: 8000]")] = None,
     api_key: Annotated[str | None, Option(help="Require this bearer key on all but /health and the page at /.")] = None,
     admin_key: Annotated[str | None, Option(help="The key for the /admin routes. [default: the API key]")] = None,
+    ssl_certfile: Annotated[Path | None, Option(help="Serve HTTPS with this PEM certificate.")] = None,
+    ssl_keyfile: Annotated[Path | None, Option(help="The certificate's key, if it is not in the same file.")] = None,
     memory_budget: Annotated[
         str | None, Option(help="For all weights and KV caches, such as 8GiB. [default: 90% of free memory]")
     ] = None,
@@ -38,7 +62,7 @@ def read_flags(
         ModelImpl | None, Option(help="transformers makes the batched engine run its layers, not ours.")
     ] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:1 and so on.")] = None,
-    dtype: Annotated[DtypeName | None, Option(help="auto follows the checkpoint.")] = None,
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. auto follows the checkpoint.")] = None,
     quantization: Annotated[
         Quantization | None,
         Option(help="int8 and int4 are the fast ones on a CPU. A checkpoint that is stored quantized needs none."),
@@ -46,7 +70,8 @@ def read_flags(
     tensor_parallel_size: Annotated[int | None, Option(help="GPUs for each model, on the vllm engine.")] = None,
     gpu_memory_utilization: Annotated[float | None, Option(help="The share of each GPU to use. [default: 0.9]")] = None,
     enforce_eager: Annotated[
-        bool | None, Option("--enforce-eager", help="Load sooner and decode more slowly, without CUDA graphs.")
+        bool | None,
+        Option("--enforce-eager/--no-enforce-eager", help="Load sooner and decode more slowly, without CUDA graphs."),
     ] = None,
     hub: Annotated[HubName | None, Option(help="Where model ids are looked up. [default: huggingface]")] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
@@ -57,7 +82,9 @@ def read_flags(
         bool | None,
         Option("--speculation/--no-speculation", help="Guess ahead where a reply repeats earlier text. [default: on]"),
     ] = None,
-    max_model_len: Annotated[int | None, Option(help="The context in tokens. [default: the model's]")] = None,
+    max_model_len: Annotated[
+        str | None, Option(help="The context in tokens, such as 32k. [default: the model's]")
+    ] = None,
     max_num_seqs: Annotated[int | None, Option(help="Sequences in one batch. [default: 64]")] = None,
     max_num_queued_reqs: Annotated[
         int | None, Option(help="Requests running or waiting, for each model, before a 429. [default: 1024]")
@@ -86,7 +113,8 @@ def read_flags(
     ] = None,
     log_format: Annotated[LogFormat | None, Option(help="[default: text]")] = None,
     enable_log_requests: Annotated[
-        bool | None, Option("--enable-log-requests", help="Log request bodies, prompts and all.")
+        bool | None,
+        Option("--enable-log-requests/--no-enable-log-requests", help="Log request bodies, prompts and all."),
     ] = None,
     allowed_origins: Annotated[
         str | None, Option(help="Web origins that CORS admits, with commas between, or *. [default: none]")
@@ -103,9 +131,12 @@ def read_flags(
     ] = None,
     **more: Any,
 ) -> "Settings":
-    flags = dict(locals(), models=models or None, **more)
-    del flags["config"], flags["more"]
+    flags = dict(locals(), models=[*(models or ()), *(model or ())] or None, **more)
+    del flags["config"], flags["more"], flags["model"], flags["download_dir"]
+    if download_dir:
+        os.environ["HF_HUB_CACHE"] = str(download_dir.expanduser().absolute())
     flags["model_options"] = dict(option.partition("=")[::2] for option in model_options) if model_options else None
     from manymodal.config.configure import load_settings  # after locals() has been read
 
-    return load_settings(flags, config)
+    entry_flags = take_entry_flags(flags)
+    return load_settings(flags, config, entry_flags)

@@ -1,6 +1,7 @@
 """The commands."""
 
 import inspect
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,12 +10,14 @@ from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand, TyperOption
 
 from manymodal.cli.flags import read_flags
 from manymodal.cli.signals import exit_at_signals
 from manymodal.cli.terminal import CommandError, show_error
+from manymodal.cli.vllm_syntax import rewrite
 from manymodal.config.port_variable import local_port
-from manymodal.config.setting_values import HubName
+from manymodal.config.setting_values import HubName, LogFormat
 from manymodal.core.errors import LoadError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -48,27 +51,58 @@ def _errors_in_one_line() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print("manymodal", version("manymodal"))
+        raise typer.Exit
+
+
+Version = Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")]
+
+
+class _TakesVllmSyntax(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = [option for option in self.params if isinstance(option, TyperOption) and not option.is_flag]
+        with _errors_in_one_line():
+            words, ctx.meta["unneeded"] = rewrite(args, {name for option in options for name in option.opts})
+        return super().parse_args(ctx, words)
+
+
+def _log_unneeded_flags(context: typer.Context, log_format: LogFormat) -> None:
+    if unneeded := context.meta["unneeded"]:
+        from manymodal.server.logs import start_logging
+
+        start_logging(log_format)
+        note = " A checkpoint's own code is never run." if "--trust-remote-code" in unneeded else ""
+        logging.getLogger(__name__).info("These flags are not needed, and do nothing: %s.%s", ", ".join(unneeded), note)
+
+
 @app.callback()
-def manymodal() -> None:
+def manymodal(version: Version = False) -> None:
     """An OpenAI-compatible server for text, vision and audio models."""
 
 
-@app.command()
+@app.command(cls=_TakesVllmSyntax)
 @_with_serving_flags
-def serve(**flags: Any) -> None:
+def serve(*, context: typer.Context, version: Version = False, **flags: Any) -> None:
     """Serve models on one port. Flags beat MANYMODAL_* variables, which beat the config file."""
     exit_at_signals()
     from manymodal.cli.daemon import run_daemon
 
     with _errors_in_one_line():
-        run_daemon(read_flags(**flags))
+        settings = read_flags(**flags)
+        _log_unneeded_flags(context, settings.log_format)
+        run_daemon(settings)
     raise typer.Exit(1)
 
 
-@app.command()
+@app.command(cls=_TakesVllmSyntax)
 @_with_serving_flags
 def cluster(
     *,
+    context: typer.Context,
     address: Annotated[str | None, Option(help="A running Ray, such as auto. [default: start one here]")] = None,
     replicas: Annotated[int | None, Option(help="Copies of each model, or the fewest. [default: 1]")] = None,
     max_replicas: Annotated[int | None, Option(help="Scale up to this many under load.")] = None,
@@ -79,7 +113,9 @@ def cluster(
     from manymodal.cli.cluster import run_cluster
 
     with _errors_in_one_line():
-        run_cluster(read_flags(**flags, replicas=replicas, max_replicas=max_replicas), address)
+        settings = read_flags(**flags, replicas=replicas, max_replicas=max_replicas)
+        _log_unneeded_flags(context, settings.log_format)
+        run_cluster(settings, address)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """Reads the YAML file as it was meant, and remembers the line of each key for error messages."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ _ZERO_WIDTH_SPACE = "\u200b"
 _LOOKALIKES = str.maketrans({"\u00a0": " ", _ZERO_WIDTH_SPACE: None})
 _CURLY_QUOTES = ("\u201c\u201d", "\u2018\u2019")
 _MERGE = "tag:yaml.org,2002:merge"
+_VERBATIM = ("adapters", "hf_overrides")  # the keys below these are not settings
 _MOST_VALUES = 100_000  # anchors can make a small file vast, or endless
 
 
@@ -25,6 +27,18 @@ def _is_quoted(scalar: yaml.ScalarNode | yaml.ScalarToken) -> bool:
 
 def _has_curly_quotes(value: str) -> bool:
     return len(value) > 1 and value[0] + value[-1] in _CURLY_QUOTES
+
+
+def _entry_key(place: Place) -> str | int | None:
+    return place[2] if place[:1] == ("models",) and len(place) > 2 else None
+
+
+def _as_in_json(text: str) -> Any:
+    """YAML's own rules would make 1e6 text, and the word no false."""
+    try:
+        return json.loads(text.lower())
+    except ValueError:
+        return text
 
 
 def _without_lookalikes(text: str) -> str:
@@ -98,17 +112,24 @@ class ConfigFile:
         if node.tag.startswith("!") or re.fullmatch(r"\$\{.*\}", node.value):
             fix = "Variables are not expanded here. Leave the key out, and set its MANYMODAL_ variable"
             raise LoadError(f"{self.locate(place)}: {place[-1] if place else 'the file'}: {fix}.")
-        if node.tag.endswith(":null") and place and str(place[-1]).endswith("_key"):  # it would leave the door open
+        if (
+            node.tag.endswith(":null") and len(place) == 1 and str(place[0]).endswith("_key")
+        ):  # it would leave the door open
             raise LoadError(f"{self.locate(place)}: {place[-1]} is empty. Put a key that starts with # in quotes.")
-        if isinstance(node, yaml.ScalarNode) and _is_quoted(node):
+        if isinstance(node, yaml.ScalarNode) and (
+            _is_quoted(node) or (node.style and _entry_key(place) == "chat_template")
+        ):
             return node.value
         if _has_curly_quotes(node.value):
             return node.value[1:-1]
-        return None if node.tag.endswith(":null") else node.value.strip()
+        if node.tag.endswith(":null"):
+            return None
+        return _as_in_json(node.value) if _entry_key(place[:-1]) == "hf_overrides" else node.value.strip()
 
     def _read_mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
+        is_verbatim = _entry_key(place) in _VERBATIM
         for key_node, value in node.value:
             if key_node.tag == _MERGE:
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
@@ -116,9 +137,9 @@ class ConfigFile:
                         raise LoadError(f"{self.locate(place)}: '<<' takes an anchor of keys and values.")
                     merged = self._read_mapping(source, place) | merged
                 continue
-            key = str(key_node.value).replace("-", "_")
+            key = str(key_node.value) if is_verbatim else str(key_node.value).replace("-", "_")
             self._lines[*place, key] = key_node.start_mark.line + 1
             if key in own:
                 raise LoadError(f"{self.locate((*place, key))}: '{key}' is given twice. Keep one.")
             own[key] = self._read(value, (*place, key))
-        return {key: value for key, value in (merged | own).items() if value is not None}
+        return {key: value for key, value in (merged | own).items() if is_verbatim or value is not None}

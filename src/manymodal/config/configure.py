@@ -11,12 +11,14 @@ from pydantic_core import ErrorDetails
 
 from manymodal.config.config_file import ConfigFile, Place
 from manymodal.config.settings import DefaultSampling, ModelEntry, ModelSettings, Settings, Variables, parse_entry
+from manymodal.config.tls import check_certificate
 from manymodal.core.errors import LoadError
-from manymodal.core.model_name import found_in
 
 _OTHER_NAMES = {
     **dict.fromkeys(("context", "context_length", "max_length", "n_ctx"), "max_model_len"),
     **dict.fromkeys(("path", "repo", "id", "source"), "model"),
+    **dict.fromkeys(("lora", "loras", "lora_modules"), "adapters"),
+    "served_model_name": "name",
     "ttl": "idle_timeout",
     "pin": "pinned",
 }
@@ -27,13 +29,16 @@ _LEVELS: list[tuple[type[BaseModel], str]] = [
 ]
 _SHAPES = {
     "list_type": "This must be a list. Put each item on a line of its own, starting with '- '",
+    "dict_type": "This must hold keys and values, indented below it",
     "model_type": "This must hold keys and values, indented below it",
     "missing": "This is required: a Hugging Face id or a folder, or a GGUF file",
 }
 
 
-def load_settings(flags: Mapping[str, Any], config_file: Path | None = None) -> Settings:
-    """A flag that is None was not given."""
+def load_settings(
+    flags: Mapping[str, Any], config_file: Path | None = None, entry_flags: Mapping[str, Mapping[str, Any]] = {}
+) -> Settings:
+    """A flag that is None was not given. `entry_flags` has the keys that each such flag sets in the one model's entry."""
     given = {key: value for key, value in flags.items() if value is not None}
     if "models" in given:
         given["models"] = [parse_entry(text) | {"preload": True} for text in given["models"]]
@@ -53,10 +58,28 @@ def load_settings(flags: Mapping[str, Any], config_file: Path | None = None) -> 
     settings = _validated((file.values if file else {}) | variables | given, origin)
     for entry in settings.models:
         entry.model_fields_set.difference_update((variables | given).keys() & ModelSettings.model_fields.keys())
-        if file and "models" not in variables | given and (beside := found_in(file.path.parent, entry.model)):
-            entry.name, entry.model = entry.served_name, beside
+        if file and "models" not in variables | given:
+            entry.resolve_paths(file.path.parent)
+    for flag, keys in entry_flags.items():
+        _set_in_the_one_entry(settings, flag, keys)
     _check_models(settings, origin)
+    check_certificate(settings.ssl_certfile, settings.ssl_keyfile)
     return settings
+
+
+def _set_in_the_one_entry(settings: Settings, flag: str, keys: Mapping[str, Any]) -> None:
+    if (count := len(settings.models)) > 1:
+        fix = f"Name them in a config file, and put '{next(iter(keys))}:' in that model's entry"
+        raise LoadError(f"{flag} is for one model, but {count} are served. {fix}.")
+    for index, entry in enumerate(settings.models):
+        own = entry.model_dump(exclude_unset=True)
+        merged = {key: own.get(key, {}) | value if isinstance(value, dict) else value for key, value in keys.items()}
+        try:
+            settings.models[index] = ModelEntry(**own | merged)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            fault["loc"] = ("models", index, *fault["loc"])
+            raise LoadError(f"{flag}: {fault['loc'][-1]}: {_explain(fault)}") from error
 
 
 def settings_from_values(values: Mapping[str, Any]) -> Settings:
@@ -104,8 +127,8 @@ def _check_models(settings: Settings, origin: Callable[[Place], str]) -> None:
         raise LoadError("Name a model to serve, such as: manymodal serve HuggingFaceTB/SmolLM2-360M-Instruct")
     names: Counter[str] = Counter()
     for index, entry in enumerate(settings.models):
-        names.update(own := dict.fromkeys((entry.served_name, *entry.aliases), 1))
-        if repeated := [name for name in own if names[name] > 1]:
+        names.update(entry.all_names)
+        if repeated := [name for name in entry.all_names if names[name] > 1]:
             fix = "Give one another name, with NAME=MODEL or 'name:'"
             raise LoadError(f"{origin(('models', index))}: Two models are both named '{repeated[0]}'. {fix}.")
     pinned, most = sum(entry.pinned for entry in settings.models), settings.max_loaded_models

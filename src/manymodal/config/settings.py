@@ -11,6 +11,7 @@ from pydantic import (
     ConfigDict,
     DirectoryPath,
     Field,
+    FilePath,
     PositiveInt,
     field_validator,
 )
@@ -26,7 +27,7 @@ from manymodal.config.setting_values import (
     ModelImpl,
     Quantization,
 )
-from manymodal.config.units import Seconds, Size
+from manymodal.config.units import Seconds, Size, Tokens
 from manymodal.core.model_name import found_in
 from manymodal.core.sampling_fields import SamplingFields
 
@@ -41,6 +42,10 @@ def _listed(value: Any) -> Any:
 
 def _expanded(path: Any) -> Any:
     return Path(path).expanduser() if isinstance(path, str | Path) else path
+
+
+def _from_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
 
 
 def _not_blank(key: str) -> str:
@@ -76,7 +81,7 @@ class ModelSettings(BaseModel):
     enforce_eager: bool = False
     hub: HubName = "huggingface"
     revision: str | None = None
-    max_model_len: PositiveInt | None = None
+    max_model_len: Tokens = None
     max_num_seqs: PositiveInt = 64
     max_num_queued_reqs: PositiveInt = 1024
     kv_cache_dtype: KvCacheDtype = "auto"
@@ -105,11 +110,25 @@ class ModelEntry(ModelSettings):
     draft_model: Name | None = None
     tokenizer: Name | None = None  # another folder or hub id
     chat_template: Name | None = None  # a file, or the template itself
-    hf_overrides: dict[str, Any] = {}  # of config.json
+    hf_overrides: Annotated[dict[str, Any], BeforeValidator(_from_json)] = {}  # of config.json
 
     @property
     def served_name(self) -> str:
         return self.name or self.model
+
+    @property
+    def all_names(self) -> list[str]:
+        """Those that requests may use, for it and for its adapters."""
+        return [*dict.fromkeys((self.served_name, *self.aliases)), *self.adapters]
+
+    def resolve_paths(self, folder: Path) -> None:
+        """Takes from `folder` each of its relative paths that is there. Its names stay as they were typed."""
+        if found := found_in(folder, self.model):
+            self.name, self.model = self.served_name, found
+        self.adapters = {name: found_in(folder, path) or path for name, path in self.adapters.items()}
+        for key in ("draft_model", "tokenizer", "chat_template"):
+            if (path := getattr(self, key)) and (found := found_in(folder, path)):
+                setattr(self, key, found)
 
     @property
     def fewest_replicas(self) -> int:
@@ -152,6 +171,8 @@ class Settings(BaseSettings, ModelSettings):
     port: int = Field(DEFAULT_PORT, ge=0, le=65535)
     api_key: Key | None = Field(None, repr=False)
     admin_key: Key | None = Field(None, repr=False)
+    ssl_certfile: Annotated[FilePath | None, BeforeValidator(_expanded)] = None
+    ssl_keyfile: Annotated[FilePath | None, BeforeValidator(_expanded)] = None
     allowed_origins: Annotated[Names, NoDecode] = []
     allow_private_media: bool = False
     allowed_local_media_path: Annotated[DirectoryPath | None, BeforeValidator(_expanded)] = None

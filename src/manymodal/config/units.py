@@ -1,10 +1,11 @@
-"""Sizes and durations, as people write them."""
+"""Sizes, durations and counts of tokens, as people write them."""
 
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PositiveInt
 
 # Memory comes in powers of two, so 8gb means 8GiB.
 _BYTES = {"": 1, "b": 1} | {
@@ -39,6 +40,18 @@ def _bytes(value: Any) -> Any:
     return int(size) if isinstance(size, float) else size
 
 
+def _tokens(value: Any) -> Any:
+    """As vLLM reads them: 32k is 32,000, 32K is 32,768, and auto or -1 leaves it to the model."""
+    if not isinstance(value, str):
+        return value
+    if value.strip().lower() in ("auto", "-1"):
+        return None
+    if match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)([kKmM])\s*", value):
+        return int(Decimal(match[1]) * {"k": 1000, "K": 1 << 10, "m": 1000_000, "M": 1 << 20}[match[2]])
+    return value
+
+
+Tokens = Annotated[PositiveInt | None, BeforeValidator(_tokens)]
 Size = Annotated[int, BeforeValidator(_bytes)]
 Seconds = Annotated[float, BeforeValidator(lambda x: _quantity(x, _SECONDS, "30s or 10m")), Field(gt=0, lt=1e9)]
 

@@ -38,6 +38,8 @@ class HttpServer(uvicorn.Server):
             interface="asgi3",
             http=partial(connections.Connection, connections.Connections(cap)),  # type: ignore[arg-type]
             ws="none",
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
             log_config=None,
             log_level="warning",
             access_log=False,
