@@ -3,13 +3,14 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.config.units import show_size
+from manymodal.core.adapter import Adapter
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.engine import Engine
 from manymodal.core.errors import InsufficientMemory, LoadError
@@ -17,7 +18,7 @@ from manymodal.core.tasks import Task
 from manymodal.families.base import AnyFamily, Description, FamilyOptions
 from manymodal.families.chat import Family
 from manymodal.families.registry import family_for
-from manymodal.loading import hardware
+from manymodal.loading import adapters, hardware
 from manymodal.loading.chat import ChatLoader
 from manymodal.loading.embedding import EmbeddingLoader
 from manymodal.loading.engine_choice import check_flags
@@ -27,6 +28,7 @@ from manymodal.loading.loader import Loader, Plan
 from manymodal.loading.quantization_check import check_quantization, without_needless_flag
 from manymodal.loading.speech import SpeechLoader
 from manymodal.media.fetch import FetchPolicy
+from manymodal.weights.store import Weights
 
 # By a family's main task.
 _LOADERS: Mapping[Task, type[Loader[Any]]] = {
@@ -115,8 +117,18 @@ class ModelSource:
             hardware.release_memory()  # the copies that reading and packing made
             return LoadedModel(name, plan.loader.family, engine)
 
+    def read_adapter(self, name: str, path: str) -> Adapter:
+        """From a folder or a hub. Whether it fits the model shows when it is attached."""
+        with self._explained(f"the adapter {name} from {path}"):
+            folder = adapters.fetch_adapter(replace(self._origin, model=path, revision=None))
+            return adapters.read_adapter(name, folder, self._base_weights)
+
+    def _base_weights(self) -> Weights:
+        self._origin.fetch_weights(checkpoint := self._origin.locate())
+        return Weights.of(checkpoint)
+
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, subject: str | None = None) -> Iterator[None]:
         try:
             yield
         except InsufficientMemory:
@@ -124,7 +136,7 @@ class ModelSource:
         except Exception as error:
             reason = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
             kind = InsufficientMemory if hardware.is_out_of_memory(error) else LoadError
-            raise kind(f"Cannot load {self.entry.model}. {' '.join(reason.split())}") from error
+            raise kind(f"Cannot load {subject or self.entry.model}. {' '.join(reason.split())}") from error
 
 
 def load_model(entry: ModelEntry, settings: Settings) -> LoadedModel:

@@ -1,15 +1,17 @@
 """A matrix that has not been read yet, in whatever format it is stored."""
 
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from manymodal.weights.quantized import Quantized
 
+T = TypeVar("T")
 Values = Tensor | Quantized
 
 
@@ -25,6 +27,15 @@ def _joined(alike: list[Any]) -> Values:
     return Quantized.stacked(alike) if isinstance(alike[0], Quantized) else torch.cat(alike)
 
 
+def _overlaps(runs: Iterable[tuple[T, int]], start: int, stop: int) -> Iterator[tuple[T, slice]]:
+    """Of runs of so many rows, laid end to end, each that has some from `start` to `stop`, and which those are."""
+    first = 0
+    for run, rows in runs:
+        if start < first + rows and first < stop:
+            yield run, slice(max(start - first, 0), stop - first)
+        first += rows
+
+
 class Part(NamedTuple):
     """Consecutive rows in one format."""
 
@@ -36,6 +47,14 @@ class Part(NamedTuple):
         return Part(len(range(self.outputs)[rows]), lambda: self.read()[rows], self.source)
 
 
+class StoredRows(NamedTuple):
+    """Consecutive rows of a matrix that are these rows of a tensor, unchanged. That is how an adapter finds them."""
+
+    rows: Sequence[int]
+    tensor: str = ""  # empty if they were computed
+    total: int = 0  # the rows that the tensor has
+
+
 @dataclass(frozen=True)
 class Weight:
     """[outputs, inputs]. Fusing, slicing and reordering rows read nothing, and keep each part's format."""
@@ -43,21 +62,29 @@ class Weight:
     parts: tuple[Part, ...]
     inputs: int
     sources: tuple[str, ...]  # the names of its tensors in the checkpoint
+    origins: tuple[StoredRows, ...]  # of all its rows, in order
 
     @classmethod
     def lazy(cls, outputs: int, inputs: int, read: Callable[[], Values], *sources: str) -> "Weight":
-        return cls((Part(outputs, read, *sources[:1]),), inputs, sources)
+        """`read` gives the first source's own rows."""
+        origin = StoredRows(range(outputs), sources[0] if sources else "", outputs)
+        return cls((Part(outputs, read, *sources[:1]),), inputs, sources, (origin,))
+
+    @classmethod
+    def computed(cls, outputs: int, inputs: int, read: Callable[[], Values], *sources: str) -> "Weight":
+        return replace(cls.lazy(outputs, inputs, read, *sources), origins=(StoredRows(range(outputs)),))
 
     @classmethod
     def of(cls, values: Values, *sources: str) -> "Weight":
-        return cls.lazy(values.shape[0], values.shape[1], lambda: values, *sources)
+        return cls.computed(values.shape[0], values.shape[1], lambda: values, *sources)
 
     @classmethod
     def fuse(cls, weights: Sequence["Weight"]) -> "Weight":
         """The rows of matrices that read the same input, one after another."""
         (inputs,) = {weight.inputs for weight in weights}
         parts = tuple(part for weight in weights for part in weight.parts)
-        return cls(parts, inputs, tuple(name for weight in weights for name in weight.sources))
+        origins = tuple(run for weight in weights for run in weight.origins)
+        return cls(parts, inputs, tuple(name for weight in weights for name in weight.sources), origins)
 
     @property
     def outputs(self) -> int:
@@ -69,25 +96,29 @@ class Weight:
         return self.sources[0] if self.sources else ""
 
     def rows(self, start: int, stop: int) -> "Weight":
-        parts, first = [], 0
-        for part in self.parts:
-            if start < first + part.outputs and first < stop:
-                parts.append(part.take(slice(max(start - first, 0), stop - first)))
-            first += part.outputs
-        return replace(self, parts=tuple(parts))
+        parts = _overlaps(((part, part.outputs) for part in self.parts), start, stop)
+        origins = _overlaps(((run, len(run.rows)) for run in self.origins), start, stop)
+        return replace(
+            self,
+            parts=tuple(part.take(rows) for part, rows in parts),
+            origins=tuple(run._replace(rows=run.rows[rows]) for run, rows in origins),
+        )
 
     def columns(self, start: int, stop: int) -> "Weight":
         def read() -> Values:
             return x.columns(start, stop) if isinstance(x := self.read(), Quantized) else x[:, start:stop]
 
-        return Weight.lazy(self.outputs, stop - start, read, *self.sources)
+        return Weight.computed(self.outputs, stop - start, read, *self.sources)
 
     def reordered(self, rows: Tensor) -> "Weight":
-        return replace(self, parts=(Part(len(rows), lambda: self.read()[rows], self.source),))
+        before = [(run.tensor, run.total, row) for run in self.origins for row in run.rows]
+        runs = groupby((before[row] for row in rows.tolist()), lambda origin: origin[:2])
+        origins = tuple(StoredRows(array("i", (row for *_, row in run)), *tensor) for tensor, run in runs)
+        return replace(self, parts=(Part(len(rows), lambda: self.read()[rows], self.source),), origins=origins)
 
     def mapped(self, outputs: int, inputs: int, change: Callable[[Tensor], Tensor]) -> "Weight":
         """For any other change, which needs it dequantized."""
-        return Weight.lazy(outputs, inputs, lambda: change(self.dequantize()), *self.sources)
+        return Weight.computed(outputs, inputs, lambda: change(self.dequantize()), *self.sources)
 
     def read_by_format(self) -> list[Values]:
         """Its rows, with neighbouring parts of one format put together. Each may be a view of a file."""

@@ -1,0 +1,21 @@
+"""Matches an adapter's modules with a checkpoint's tensors, whichever version of transformers named each."""
+
+import re
+
+HEAD = "lm_head"
+
+# A module's name has the classes that wrap it in front. Those differ by layout, and a checkpoint may leave them out.
+_WRAPPERS = re.compile(
+    r"((model|language_model|text_model|language|llm|thinker|transformer|gpt_neox|backbone|bert|roberta)\.)*"
+)
+_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|embeddings)")
+_RENAMED = {"embed_out": HEAD, "proj_out": HEAD, "block_sparse_moe": "mlp"}
+
+
+def common_name(name: str) -> str:
+    """The same for every layout's name of one module or tensor."""
+    return ".".join(_RENAMED.get(part, part) for part in _WRAPPERS.sub("", name, count=1).split("."))
+
+
+def is_embedding(module: str) -> bool:
+    return bool(_EMBEDDING.fullmatch(module))
