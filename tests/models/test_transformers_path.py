@@ -73,7 +73,7 @@ def test_an_architecture_of_our_own_can_be_sent_that_way(miniature, kind):
     assert_answers_rightly(model, miniature(kind))
 
 
-@pytest.mark.parametrize("name", ["sinks", "LongRoPE, recomputed"])
+@pytest.mark.parametrize("name", ["sinks", "LongRoPE, recomputed", "short convolutions"])
 def test_preemption_changes_no_answer(adopted, name):
     model = load(adopted(name), max_model_len=64, max_num_seqs=3, kv_cache_memory_bytes=_two_contexts(adopted(name)))
     oracle, prompts = Oracle(adopted(name)), [LONG[start : start + 14] for start in range(4)]
@@ -85,7 +85,7 @@ def test_preemption_changes_no_answer(adopted, name):
 
 def _two_contexts(folder):
     specs = load(folder, max_model_len=64).engine.runner.model.cache_specs
-    return 2 * sum(spec.values_per_token * (48 if spec.window else 64) for spec in specs) * 4
+    return 2 * sum(spec.values_per_token * (48 if spec.window else 64) + 3 * spec.state_size for spec in specs) * 4
 
 
 def test_layers_that_share_a_cache_take_no_memory(adopted):

@@ -6,13 +6,16 @@ import logging
 import queue
 import threading
 import time
+import traceback
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
+from concurrent.futures import Future, InvalidStateError
 
 import torch
 
 from manymodal.backends.cuda.runtime import lost_gpu
+from manymodal.core.adapter import TakesAdapters
 from manymodal.core.engine import EngineLoad, Output
 from manymodal.core.errors import ApiError, EngineUnavailable, GenerationFailed, InvalidRequest
 from manymodal.core.prompt import Prompt
@@ -36,6 +39,27 @@ class Job:
         self.abandoned = False
         self.loop = asyncio.get_running_loop()
         self.results: asyncio.Queue[Output | ApiError] = asyncio.Queue()
+
+
+class _Errand:
+    """Work for the engine's thread that is no job. It is done even if its caller has left."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work = work
+        self.outcome: Future[None] = Future()
+
+    def run(self) -> None:
+        try:
+            self._work()
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # or they keep the weights
+            self.end(error)
+        else:
+            self.end()
+
+    def end(self, error: Exception | None = None) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.outcome.set_exception(error) if error else self.outcome.set_result(None)
 
 
 Delivery = tuple[Job, Output | ApiError]
@@ -72,8 +96,9 @@ class WorkerEngine(ABC):
     def __init__(self, context_length: int, stall_timeout: float, device: str = "cpu") -> None:
         self.context_length = context_length
         self._stall_timeout = stall_timeout
-        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Job | _Errand | None] = queue.SimpleQueue()
         self._open_jobs: set[Job] = set()
+        self._open_errands: set[_Errand] = set()
         self._last_progress: float | None = None  # None while idle
         self._time_share = time_share_of(device)
         self._uses_cuda = device.startswith("cuda")
@@ -107,6 +132,8 @@ class WorkerEngine(ABC):
         return not self._closed.is_set()
 
     async def generate(self, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Output, None]:
+        if sampling.adapter and not isinstance(self, TakesAdapters):
+            raise InvalidRequest(f"Adapters need the batched engine, and this model is on {self.name}.", "model")
         job = Job(prompt, sampling)
         self._open_jobs.add(job)
         try:
@@ -123,6 +150,17 @@ class WorkerEngine(ABC):
         finally:
             job.abandoned = True
             self._open_jobs.discard(job)
+
+    async def _between_steps(self, work: Callable[[], None]) -> None:
+        """Run it on the engine's thread, and raise what it raises."""
+        self._open_errands.add(errand := _Errand(work))
+        try:
+            self._inbox.put(errand)
+            if fault := self.fault():
+                raise EngineUnavailable(fault)
+            await asyncio.wrap_future(errand.outcome)
+        finally:
+            self._open_errands.discard(errand)
 
     def fault(self) -> str | None:
         if self._closed.is_set():
@@ -147,7 +185,12 @@ class WorkerEngine(ABC):
             self._why_closed = reason
             self._closed.set()
         self._wake()
-        self._fail_open_jobs(EngineUnavailable(self._why_closed))
+        self._turn_away(self._why_closed)
+
+    def _turn_away(self, reason: str) -> None:
+        self._fail_open_jobs(EngineUnavailable(reason))
+        for errand in self._open_errands.copy():
+            errand.end(EngineUnavailable(reason))
 
     def _wake(self) -> None:
         self._inbox.put(None)
@@ -159,7 +202,10 @@ class WorkerEngine(ABC):
             if job := self._inbox.get(timeout=min(0.1, self._stall_timeout / 4)):
                 self._take(job)
 
-    def _take(self, job: Job) -> None:
+    def _take(self, job: Job | _Errand) -> None:
+        if isinstance(job, _Errand):
+            job.run()
+            return
         try:
             self._add(job)
         except Exception as error:
@@ -206,4 +252,4 @@ class WorkerEngine(ABC):
     def _watch(self) -> None:
         while not self._closed.wait(min(1.0, self._stall_timeout / 4)):
             if fault := self.fault():
-                self._fail_open_jobs(EngineUnavailable(fault))
+                self._turn_away(fault)

@@ -57,15 +57,15 @@ class Model(ABC):
         return self.backend.run_encoder(partial(self.encoder, media))
 
     def _new_caches(self, blocks: Mapping[Window | None, int], states: int) -> list[Any]:
-        """A `KVCache` for each layer, or a recurrent layer's tensor of states."""
-        caches: list[KVCache | Tensor] = []
+        """A `KVCache` for each layer, or a recurrent layer's tensor of states, or None if it keeps nothing."""
+        caches: list[KVCache | Tensor | None] = []
         for layer, spec in enumerate(self.cache_specs):
             if spec.state_size:
                 caches.append(self.backend.state_cache(spec, states, layer))
-            elif spec.shared_with is None:
+            elif spec.values_per_token:
                 caches.append(self.backend.kv_cache(spec, blocks[spec.window], layer, int8=self.has_int8_cache))
             else:
-                caches.append(caches[spec.shared_with])
+                caches.append(None if spec.shared_with is None else caches[spec.shared_with])
         return caches
 
 

@@ -20,6 +20,7 @@ from manymodal.engines.batched.scheduler import StepLimits
 from manymodal.engines.reference import ReferenceEngine
 from manymodal.families.chat import Family
 from manymodal.families.dimensions import estimated_cache_specs
+from manymodal.layers.adapters import AdapterTable
 from manymodal.layers.model import Model
 from manymodal.loading import hardware
 from manymodal.loading.engine_choice import choose_engine
@@ -53,7 +54,8 @@ class ChatLoader(Loader[Family]):
         elif is_quantized and device.type == "cpu" and self._choice.name == "reference":
             self._sizes = weight_bytes(weights, self.dtype, resident=widened)
         specs = architecture.cache_specs() if architecture else estimated_cache_specs(family.text_config)
-        self._layout = CacheLayout(specs, torch.int8 if entry.kv_cache_dtype == "int8" else self.dtype)
+        cache_dtype = torch.int8 if entry.kv_cache_dtype == "int8" else self.dtype
+        self._layout = CacheLayout(specs, cache_dtype, family.longest_bidirectional_span)
 
     def measure(self) -> Footprint:
         context_length, engine = self.family.context_length, self._choice.name
@@ -90,20 +92,30 @@ class ChatLoader(Loader[Family]):
         # What cannot fit is refused before the weights are read. On a GPU the cache's size is settled after that.
         self._fit_context_to(footprint.cache_bounds[1] if layer_devices else footprint.cache)
         backend = choose_backend(device, self.dtype, entry.kernels, entry.quantization, layer_devices)
+        adapters = AdapterTable(backend)
         with self._weights((*family.unused_tensors, *architecture.unused_tensors)) as weights:
             model = architecture.load(weights, backend)
+            adapters.stop_recording()
             # Last, since packing a matrix takes several times its size, and an encoder's are the smallest.
             model.encoder = family.load_encoder(weights, backend)
         model.has_int8_cache = entry.kv_cache_dtype == "int8"
         if layer_devices or backend.is_asynchronous:
             model.allocate(1, dict.fromkeys(self._layout.block_bytes, 1))
             backend.self_check(family.vocabulary, model.attention_outside_programs, int8_cache=model.has_int8_cache)
-        limits = StepLimits.of(backend, entry.max_num_seqs, drafts=entry.speculation, graphs=not entry.enforce_eager)
+        limits = StepLimits.of(
+            backend,
+            entry.max_num_seqs,
+            drafts=entry.speculation and not self._layout.state_bytes,
+            graphs=not entry.enforce_eager,
+            bidirectional_span=min(family.longest_bidirectional_span, family.context_length),
+        )
         cache = self._measured_cache(model, limits, footprint, layer_devices) if layer_devices else footprint.cache
         self._fit_context_to(cache)
         return BatchedEngine(
             model,
             blocks=self._layout.divide(cache, family.context_length, entry.max_num_seqs),
+            states=self._layout.states_in(cache, family.context_length, entry.max_num_seqs),
+            adapters=adapters,
             limits=limits,
             context_length=family.context_length,
             stall_timeout=entry.stall_timeout,
@@ -123,9 +135,18 @@ class ChatLoader(Loader[Family]):
         return cache_beside(peaks, planned, room, layers)
 
     def _fit_context_to(self, cache_bytes: int) -> None:
-        family, name = self.family, self.entry.served_name
-        if (capacity := self._layout.longest_context(cache_bytes, family.context_length)) == family.context_length:
+        family, name, layout = self.family, self.entry.served_name, self._layout
+        capacity = layout.longest_context(cache_bytes, family.context_length)
+        if not self.entry.max_model_len:  # a context that nobody asked for gives way to other sequences' states
+            kept = min(layout.bytes_for_neighbours(self.entry.max_num_seqs), (cache_bytes - layout.bytes_for(0)) // 4)
+            capacity = layout.longest_context(cache_bytes - max(kept, 0), family.context_length) or capacity
+        if capacity == family.context_length:
             return
+        if cache_bytes < layout.bytes_for(0):
+            raise LoadError(
+                f"The cache of {show_size(cache_bytes)} cannot hold one sequence's recurrent states, which take "
+                f"{show_size(layout.bytes_for(0))}. Raise --kv-cache-memory-bytes."
+            )
         if self.entry.max_model_len or not capacity:
             raise LoadError(
                 f"The KV cache holds {capacity} tokens, less than the context of {family.context_length}. "

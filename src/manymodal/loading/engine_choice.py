@@ -71,6 +71,8 @@ def _refuse_what_needs_batched(entry: ModelEntry, because: str) -> None:
     _refuse_our_quantization(entry, because)
     if entry.kv_cache_dtype == "int8":
         raise LoadError(f"--kv-cache-dtype int8 {because}. Leave that flag out.")
+    if entry.adapters:
+        raise LoadError(f"An adapter {because}. Leave the adapters out, or merge one into the weights.")
 
 
 def _refuse_our_quantization(entry: ModelEntry, because: str) -> None:
@@ -103,6 +105,8 @@ def _obstacle_to_vllm(family: Family, entry: ModelEntry, device: torch.device) -
     """A sentence that ends in advice, less its full stop."""
     if entry.kv_cache_dtype == "int8":
         return "The vllm engine has no int8 cache. Leave --kv-cache-dtype out"
+    if entry.adapters:
+        return "The vllm engine is not given adapters. Leave them out"
     if (family.checkpoint.config.get("quantization_config") or {}).get("quant_method") == "gguf":
         return "The vllm engine cannot be given a GGUF file. Choose the model's safetensors"
     if find_spec("vllm") is None:

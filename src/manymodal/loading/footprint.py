@@ -127,14 +127,16 @@ def measure(
     elif entry.kv_cache_memory_bytes:
         least = most = cache = entry.kv_cache_memory_bytes
     else:
-        wanted = max(cache_share(budget, settings, device), layout.bytes_for(context_length, _FEWEST_WINDOWS))
-        most = max(min(wanted, entry.max_num_seqs * one_context), least)
+        enough = layout.bytes_for(context_length, _FEWEST_WINDOWS) + layout.bytes_for_neighbours(entry.max_num_seqs)
+        wanted = max(cache_share(budget, settings, device), enough)
+        most = max(min(wanted, layout.most_bytes(context_length, entry.max_num_seqs)), least)
         cache = max(min(most, reach - weights - workspace), least)
     if weights + least > budget:
         source = "--gpu-memory-utilization" if device.type == "cuda" else "the memory that was free at start-up"
         raise InsufficientMemory(
             f"{entry.served_name} needs {show_size(weights + least)}: {show_size(weights)} of weights and "
-            f"{show_size(least)} of KV cache. The budget is {show_size(budget)}, set by "
+            f"{show_size(least)} of {'cache' if layout.state_bytes else 'KV cache'}. "
+            f"The budget is {show_size(budget)}, set by "
             f"{'--memory-budget' if settings.memory_budget else source}. "
             "Raise the budget, or choose a smaller model, dtype or max_model_len, or a quantization."
         )

@@ -1,4 +1,4 @@
-"""Who holds which KV block, and which prefixes the blocks still hold. Integers only."""
+"""Who holds which KV block or recurrent state, and which prefixes those still hold. Integers only."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -40,6 +40,13 @@ class BlockPool:
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
+
+    def withdraw(self, key: bytes) -> None:
+        """Free what is published under `key`, unless it is gone already or somebody holds it."""
+        if (block := self._block_of.get(key)) is not None and block not in self._holders:
+            self.share(key)
+            del self._block_of[key], self._key_of[block]
+            self.release([block])
 
     def share(self, key: bytes) -> int:
         """Take hold of the block that is published under `key`."""

@@ -1,10 +1,11 @@
-"""Gives sequences their KV blocks, from a pool for each group of layers. Integers only."""
+"""Gives sequences their KV blocks, from a pool for each group of layers, and their states. Integers only."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from manymodal.backends.cache import BLOCK_TOKENS, NO_BLOCK, Window, blocks_for, first_visible
 from manymodal.engines.batched.block_pool import BlockPool
 from manymodal.engines.batched.sequence import Sequence
+from manymodal.engines.batched.states import StateCache
 
 # A follow-up may part from its prompt a little before the end, where a template opens the reply.
 _PROMPT_TAIL = 4 * BLOCK_TOKENS
@@ -18,7 +19,8 @@ def _missing(sequence: Sequence, window: Window | None) -> int:
     """The blocks that it must be sure of, to get through the tokens that it has."""
     end = blocks_for(len(sequence.tokens))
     if window:
-        end = min(end, _first_block(window, sequence.computed) + blocks_for(window.size) + 1)
+        at_once = window.size + sequence.longest_bidirectional_span
+        end = min(end, _first_block(window, sequence.computed) + blocks_for(at_once) + 1)
     return max(end - len(sequence.block_tables[window]), 0)
 
 
@@ -29,8 +31,9 @@ def _is_likely_asked_again(sequence: Sequence, window: Window, index: int) -> bo
 
 
 class PagedCache:
-    def __init__(self, blocks: Mapping[Window | None, int]) -> None:
+    def __init__(self, blocks: Mapping[Window | None, int], states: int = 0) -> None:
         self.pools = {window: BlockPool(count) for window, count in blocks.items()}
+        self.states = StateCache(states) if states else None
 
     @property
     def size(self) -> int:
@@ -55,6 +58,8 @@ class PagedCache:
         for window, pool in self.pools.items():
             table = sequence.block_tables[window]
             table += [pool.allocate() for _ in range(blocks_for(tokens) - len(table))]
+        if self.states:
+            self.states.extend(sequence, tokens)
 
     def commit(self, sequence: Sequence, end: int) -> None:
         """Its keys and values are in the cache up to `end`."""
@@ -66,40 +71,45 @@ class PagedCache:
             if len(table) > (needed := blocks_for(len(sequence.tokens))):  # taken for a draft that was wrong
                 pool.release(table[needed:])
                 del table[needed:]
+        if self.states:
+            self.states.commit(sequence, end)
         self._advance(sequence, end)
 
     def reuse_prefix(self, sequence: Sequence) -> int:
         """Skips it ahead as far as published blocks allow. Returns the tokens that this saves."""
-        reusable = sequence.reusable_blocks
-        if (end := self._longest_prefix(sequence, reusable)) == reusable.start:
+        start, ends = sequence.computed, list(self._cached_prefixes(sequence))
+        if not ends or not (end := self.states.resume(sequence, ends) if self.states else ends[-1]):
             return 0
+        skipped = range(start // BLOCK_TOKENS, end // BLOCK_TOKENS)
         for window, pool in self.pools.items():
-            first, table = _first_block(window, end * BLOCK_TOKENS), sequence.block_tables[window]
-            table += [pool.share(sequence.block_key(i)) if i >= first else NO_BLOCK for i in range(len(table), end)]
-        self._advance(sequence, end * BLOCK_TOKENS)
-        return (end - reusable.start) * BLOCK_TOKENS
+            first, table = _first_block(window, end), sequence.block_tables[window]
+            pool.release(table[skipped.start :])  # one that it had begun
+            table[skipped.start :] = [pool.share(sequence.block_key(i)) if i >= first else NO_BLOCK for i in skipped]
+        self._advance(sequence, end)
+        return end - start
 
     def release(self, sequence: Sequence) -> None:
         for window, pool in self.pools.items():
             pool.release(sequence.block_tables[window][_first_block(window, sequence.computed) :])
         sequence.block_tables.clear()
+        if self.states:
+            self.states.release(sequence)
         sequence.computed = 0
 
     def _spare(self, window: Window | None, sequences: Collection[Sequence]) -> int:
         return self.pools[window].available - sum(_missing(sequence, window) for sequence in sequences)
 
-    def _longest_prefix(self, sequence: Sequence, reusable: range) -> int:
-        """In blocks. Going on from there takes all the earlier ones, or in a window only those that it still sees."""
-        longest, last_absent = reusable.start, dict.fromkeys(self.pools, -1)
-        for index in reusable:
+    def _cached_prefixes(self, sequence: Sequence) -> Iterator[int]:
+        """Their lengths. Going on from one takes all its blocks, or in a window only those that are still seen."""
+        last_absent = dict.fromkeys(self.pools, -1)
+        for index in sequence.reusable_blocks:
             key = sequence.block_key(index)
             last_absent |= {window: index for window, pool in self.pools.items() if key not in pool}
             if last_absent.get(None) == index:
                 break
             end = (index + 1) * BLOCK_TOKENS
             if all(absent < min(_first_block(window, end), index) for window, absent in last_absent.items()):
-                longest = index + 1
-        return longest
+                yield end
 
     def _advance(self, sequence: Sequence, end: int) -> None:
         """Lets go of the blocks that windows leave behind."""

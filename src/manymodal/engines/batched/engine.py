@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 
 from manymodal.backends.cache import BLOCK_TOKENS, Window
+from manymodal.core.adapter import Adapter
 from manymodal.core.engine import EngineLoad, Output
-from manymodal.core.errors import ApiError, GenerationFailed
+from manymodal.core.errors import ApiError, EngineUnavailable, GenerationFailed, InvalidRequest, LoadError
 from manymodal.engines.batched.cache import PagedCache
 from manymodal.engines.batched.media_cache import MediaCache
 from manymodal.engines.batched.proposers import NgramProposer
@@ -16,15 +18,19 @@ from manymodal.engines.batched.scheduler import Chunk, Scheduler, StepLimits
 from manymodal.engines.batched.sequence import Sequence
 from manymodal.engines.sampler import Pick, Sampler
 from manymodal.engines.worker import Delivery, Job, WorkerEngine, deliver, failure
+from manymodal.layers.adapters import AdapterTable
 from manymodal.layers.model import Model
 
 
-def _capacity(blocks: Mapping[Window | None, int]) -> str:
+def _capacity(model: Model, blocks: Mapping[Window | None, int], states: int) -> str:
     def tokens(window: Window | None) -> str:
         layers = f" in layers that see {window.size:,}" if window else ""
         return f"{blocks[window] * BLOCK_TOKENS:,} tokens{layers}"
 
-    return " and ".join(map(tokens, sorted(blocks, key=bool)))
+    parts = [f"{states:,} recurrent states"] if states else []
+    if any(spec.values_per_token for spec in model.cache_specs):
+        parts.append(f"KV cache of up to {' and '.join(map(tokens, sorted(blocks, key=bool)))}")
+    return ", ".join(parts)
 
 
 class BatchedEngine(WorkerEngine):
@@ -38,26 +44,28 @@ class BatchedEngine(WorkerEngine):
         limits: StepLimits,
         context_length: int,
         stall_timeout: float,
+        states: int = 0,
+        adapters: AdapterTable | None = None,
     ) -> None:
         """The `blocks` of each group of layers must be enough for one whole context."""
-        self._blocks = blocks
+        self._blocks, self._states, self._adapters = blocks, states, adapters
         self._limits = limits
         # A drafted token shares the weights that the step reads anyway, except for the experts that it alone wakes.
         self._least_draft_chance = 0.7 if model.has_experts else 0.4
-        self.runner = Runner(model, blocks, limits, context_length, MediaCache(model.encode, self._wake))
-        self.choices_at_once = max(1, limits.sequences // 2)
+        self.runner = Runner(model, blocks, states, limits, context_length, MediaCache(model.encode, self._wake))
         self._reset()
+        self.choices_at_once = max(1, self.scheduler.max_sequences // 2)
         backend = model.backend
         self.description = (
             f"device {backend.device}, {str(backend.dtype).removeprefix('torch.')}, kernels {backend.name}"
             f"{' in graphs' if self.runner.has_graphs else ''}{model.remark and ', '}{model.remark}, "
-            f"KV cache of up to {_capacity(blocks)}"
+            f"{_capacity(model, blocks, states)}"
         )
         super().__init__(context_length, stall_timeout, str(backend.device))
 
     def _reset(self) -> None:
         self.runner.media.clear()
-        self.scheduler = Scheduler(PagedCache(self._blocks), self._limits, self.runner.media)
+        self.scheduler = Scheduler(PagedCache(self._blocks, self._states), self._limits, self.runner.media)
         self._jobs: dict[Sequence, Job] = {}
         self._samplers: dict[Sequence, Sampler] = {}
 
@@ -65,6 +73,7 @@ class BatchedEngine(WorkerEngine):
         with contextlib.suppress(RuntimeError):  # the GPU may be lost
             self.runner.finish()
         del self.runner
+        self._adapters = None
         self.scheduler = Scheduler(PagedCache({}), self._limits)
         self._jobs, self._samplers = {}, {}
 
@@ -73,8 +82,32 @@ class BatchedEngine(WorkerEngine):
         waiting = len(scheduler.waiting) + self._inbox.qsize()
         return EngineLoad(len(scheduler.running), waiting, scheduler.cache.size, scheduler.cache.used)
 
+    async def attach(self, adapter: Adapter) -> None:
+        await self._between_steps(partial(self._attach, adapter))
+
+    async def detach(self, adapter: Adapter) -> None:
+        with contextlib.suppress(EngineUnavailable):  # it goes with the engine
+            await self._between_steps(partial(self._detach, adapter))
+
+    def _adapter_table(self) -> AdapterTable:
+        if self._adapters is None:
+            raise LoadError("This model was loaded with no place for adapters.")
+        return self._adapters
+
+    def _attach(self, adapter: Adapter) -> None:
+        self.runner.finish()
+        self._adapter_table().attach(adapter)
+
+    def _detach(self, adapter: Adapter) -> None:
+        # Its id may go to another adapter, which a request that is still here must not run with.
+        users = [sequence for sequence, job in self._jobs.items() if job.sampling.adapter is adapter]
+        gone = EngineUnavailable(f"The adapter {adapter.name} has been removed.")
+        deliver([(self._remove(sequence), gone) for sequence in users])
+        self.runner.finish()
+        self._adapter_table().detach(adapter)
+
     def _add(self, job: Job) -> None:
-        proposer = None
+        adapter, proposer = job.sampling.adapter, None
         if job.sampling.max_tokens > 1:
             proposer = NgramProposer(len(job.prompt.token_ids) + job.sampling.max_tokens, self._least_draft_chance)
         sequence = Sequence(
@@ -83,7 +116,11 @@ class BatchedEngine(WorkerEngine):
             proposer=proposer,
             long_rope=self.runner.model.long_rope,
             cache_salt=job.sampling.cache_salt,
+            adapter_id=self._adapter_table().id_of(adapter) if adapter else 0,
+            adapter_key=adapter.key if adapter else b"",
         )
+        if (longest := sequence.longest_bidirectional_span) > (room := self._limits.bidirectional_span):
+            raise InvalidRequest(f"A picture takes {longest:,} tokens, and this model can read {room:,} at once.")
         self._samplers[sequence] = Sampler(job.sampling, job.prompt.token_ids)
         self._jobs[sequence] = job
         self.runner.media.hold(sequence.media)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from manymodal.backends.cache import blocks_for
+from manymodal.backends.cache import NO_STATE, CacheLayout, blocks_for
 from manymodal.backends.cuda.runtime import release_cached_memory
 from manymodal.backends.step import Segment, step_of
 from manymodal.core.sampling import Sampling
@@ -18,11 +18,14 @@ _MARGIN = 1.15  # steps of other sizes leave gaps in the allocator's blocks
 
 def run_largest_step(model: Model, limits: StepLimits, context_length: int) -> None:
     """A full batch beside a full chunk, all at the end of the context. Every page is the cache's first block."""
-    tables = {spec.window: [0] * blocks_for(context_length) for spec in model.cache_specs}
-    chunk = min(limits.prefill_tokens, context_length)
-    segments = [Segment(context_length - 1, 1, tables)] * (limits.sequences - 1)
-    segments.append(Segment(context_length - chunk, chunk, tables))
-    logit_rows = range(min(limits.sequences + limits.scored_tokens, len(segments) - 1 + chunk))
+    layout = CacheLayout(model.cache_specs, model.backend.dtype)
+    tables = {window: [0] * blocks_for(context_length) for window in layout.block_bytes}
+    states = (0 if layout.state_bytes else NO_STATE, NO_STATE)
+    chunk = min(limits.prefill_tokens + limits.bidirectional_span, context_length)
+    segments = [Segment(context_length - 1, 1, tables, states=states)] * (limits.sequences - 1)
+    segments.append(Segment(context_length - chunk, chunk, tables, states=states))
+    scored = limits.scored_tokens + limits.bidirectional_span
+    logit_rows = range(min(limits.sequences + scored, len(segments) - 1 + chunk))
     sampler = Sampler(Sampling(1, temperature=1, top_p=0.9, logprobs=20), ())
     with model.backend.running_steps():
         logits = model.forward(step_of(segments, logit_rows=logit_rows))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from manymodal.backends.cache import Window, blocks_for
+from manymodal.backends.cache import NO_STATE, Window, blocks_for
 from manymodal.backends.step import MediaRows, Segment, Step, StepBuffers
 from manymodal.core.engine import Score
 from manymodal.core.prompt import Position
@@ -47,6 +47,7 @@ class Runner:
         self,
         model: Model,
         blocks: Mapping[Window | None, int],
+        states: int,
         limits: StepLimits,
         context_length: int,
         media: MediaCache,
@@ -54,7 +55,7 @@ class Runner:
         self.model, self.media, self._backend = model, media, model.backend
         self._buffers = StepBuffers(limits.rows, limits.sequences, blocks_for(context_length), blocks)
         self._ahead: _Ahead | None = None
-        model.allocate(limits.rows, blocks)
+        model.allocate(limits.rows, blocks, states)
         self.has_graphs = bool(limits.graph_rows) and model.capture(limits.graph_rows, context_length)
 
     def run(self, chunks: list[Chunk], samplers: Mapping[Sequence, Sampler]) -> LaunchedStep:
@@ -132,11 +133,14 @@ class Runner:
         positions: list[Position] = []
         for chunk in chunks:
             sequence, start, end, draft = chunk
-            segments.append(Segment(start, chunk.rows, sequence.block_tables, sequence.rope_stretch))
+            states = sequence.states.get(start, NO_STATE), sequence.states.get(end, NO_STATE)
+            segments.append(
+                Segment(start, chunk.rows, sequence.block_tables, sequence.rope_stretch, sequence.adapter_id, states)
+            )
             for span in sequence.media_in(start, end):
                 first, last = max(start, span.start), min(end, span.end)
                 embeddings = self.media.embeddings(span)[first - span.start : last - span.start]
-                media.append(MediaRows(len(tokens) + first - start, embeddings))
+                media.append(MediaRows(len(tokens) + first - start, embeddings, span.bidirectional))
             tokens += (*sequence.tokens[start:end], *draft)
             positions += sequence.positions(start, start + chunk.rows)
         return self._buffers.fill(segments, tokens=tokens or 0, positions=positions, logit_rows=logit_rows, media=media)

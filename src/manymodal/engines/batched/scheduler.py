@@ -20,17 +20,21 @@ class StepLimits:
     rows_with_drafts: int = 0  # a step with fewer rows is filled up with guessed tokens
     scored_tokens: int = 128  # of prompts that want logprobs, since each takes a row of logits
     graph_rows: int = 0  # steps of up to this many are captured as graphs, where the backend has them
+    bidirectional_span: int = 0  # the longest, by which a step may go over its prefill tokens
 
     @classmethod
-    def of(cls, backend: Backend, sequences: int, *, drafts: bool = True, graphs: bool = True) -> "StepLimits":
+    def of(
+        cls, backend: Backend, sequences: int, *, drafts: bool = True, graphs: bool = True, bidirectional_span: int = 0
+    ) -> "StepLimits":
         # On a CPU the products are at full speed by about a hundred rows, and more only make streams wait.
         prefill = (256, 128) if backend.device.type == "cpu" else (2048, 1024)
         with_drafts = backend.cheap_rows if drafts else 0
-        return cls(sequences, *prefill, with_drafts, graph_rows=max(sequences, with_drafts) if graphs else 0)
+        graph_rows = max(sequences, with_drafts) if graphs else 0
+        return cls(sequences, *prefill, with_drafts, graph_rows=graph_rows, bidirectional_span=bidirectional_span)
 
     @property
     def rows(self) -> int:
-        return max(self.sequences + self.prefill_tokens, self.rows_with_drafts)
+        return max(self.sequences + self.prefill_tokens + self.bidirectional_span, self.rows_with_drafts)
 
 
 class Chunk(NamedTuple):
@@ -65,6 +69,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
         self._limits = limits
+        self.max_sequences = min(limits.sequences, cache.states.max_sequences) if cache.states else limits.sequences
         self._encoded_media = encoded_media
 
     def add(self, sequence: Sequence) -> None:
@@ -99,6 +104,8 @@ class Scheduler:
         """For each, the token that it is about to pick. There are none if that could mean preempting another."""
         if self.cache.spare_blocks(self.running) < sum(chunk.end % BLOCK_TOKENS == 0 for chunk in chunks):
             return []
+        if self.cache.states and self.cache.states.pool.available < len(chunks):
+            return []
         for chunk in chunks:
             self.cache.extend(chunk.sequence, chunk.end + 1)
         return [Chunk(chunk.sequence, chunk.end, chunk.end + 1) for chunk in chunks]
@@ -128,7 +135,7 @@ class Scheduler:
             self.preemptions += 1
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self._limits.sequences:
+        while self.waiting and len(self.running) < self.max_sequences:
             sequence = self.waiting[0]
             self._reuse_prefix(sequence)
             # A spare block for each running stream keeps a newcomer from being preempted at once.
@@ -142,24 +149,34 @@ class Scheduler:
     def _plan_prefill(self, budget: int) -> list[Chunk]:
         prefilling = [sequence for sequence in self.running if sequence.pending > 1]
         chunks: list[Chunk] = []
-        being_computed: set[bytes] = set()
         scoring_budget = self._limits.scored_tokens
         for sequence in self._short_ones_first(prefilling, budget // 2):
-            if not budget:
+            if budget <= 0:
                 break
-            if (ahead := sequence.reusable_blocks) and sequence.block_key(ahead.start) in being_computed:
-                continue  # a neighbour computes this block now, and it can be shared next step
+            if any(self._can_share_next_step(sequence, chunk) for chunk in chunks):
+                continue
             end = min(sequence.computed + budget, len(sequence.tokens), self.cache.reach(sequence, self.running))
             if span := self.awaited_media(sequence):
                 end = min(end, span.start)
             if len(unscored := sequence.unscored) > scoring_budget:
                 end = min(end, unscored.start + scoring_budget)
+            if self.cache.states:
+                end = self.cache.states.chunk_end(sequence, end, prefilling)
+            if end > sequence.computed and (span := sequence.bidirectional_span_around(end)):
+                end = span.start if span.start > sequence.computed else span.end
             if end > sequence.computed:
                 chunks.append(chunk := self._chunk(sequence, end - sequence.computed))
-                being_computed.update(sequence.block_key(index) for index in chunk.filled_blocks)
                 budget -= chunk.rows
-                scoring_budget -= len(chunk.scored)
+                scoring_budget = max(scoring_budget - len(chunk.scored), 0)
         return chunks
+
+    def _can_share_next_step(self, sequence: Sequence, chunk: Chunk) -> bool:
+        """Whether a neighbour's chunk computes its next block, and with recurrent layers a state to go on from."""
+        ahead, filled = sequence.reusable_blocks, chunk.filled_blocks
+        if self.cache.states and chunk.end % BLOCK_TOKENS:
+            return False
+        index = filled.stop - 1 if self.cache.states else ahead.start
+        return index in ahead and index in filled and sequence.block_key(index) == chunk.sequence.block_key(index)
 
     @staticmethod
     def _short_ones_first(prefilling: list[Sequence], allowance: int) -> list[Sequence]:
@@ -185,7 +202,7 @@ class Scheduler:
 
     def _with_draft(self, chunk: Chunk, most: int) -> Chunk:
         sequence = chunk.sequence
-        if sequence.proposer is None:
+        if sequence.proposer is None or self.cache.states:  # a state cannot be taken back to before a wrong guess
             return chunk
         room = int(min(self.cache.reach(sequence, self.running), sequence.longest_with_these_keys)) - chunk.end
         draft = tuple(sequence.proposer.propose(sequence.tokens, min(most, room)))

@@ -22,16 +22,23 @@ class Sequence:
         proposer: NgramProposer | None = None,
         long_rope: LongRope | None = None,
         cache_salt: bytes = b"",
+        adapter_id: int = 0,
+        adapter_key: bytes = b"",
     ) -> None:
         self.tokens = list(prompt.token_ids)
         self.prompt_length = len(self.tokens)
         self.media = [replace(span, key=span.key + cache_salt) for span in prompt.media]
         self._cache_salt = cache_salt
+        self.adapter_id, self._adapter_key = adapter_id, adapter_key
+        self._bidirectional = [span for span in self.media if span.bidirectional]
         self.rope_stretch = long_rope.stretch_for(self.prompt_length) if long_rope else prompt.ntk_alpha
         self._long_rope = long_rope
         self._positions = prompt.positions
         self.block_tables: defaultdict[Window | None, list[int]] = defaultdict(list)
         self.computed = 0  # tokens whose keys and values have been put in those blocks
+        self.states: dict[int, int] = {}  # the recurrent state after so many tokens, whether or not it is written yet
+        self.branch_points: set[int] = set()  # where other prompts are known to part from this one
+        self.reply_snapshot = b""
         self.cached_tokens = 0
         self.restarts = 0
         self.score_prompt = score_prompt
@@ -66,6 +73,16 @@ class Sequence:
     def media_in(self, start: int, end: int) -> list[MediaSpan]:
         return [span for span in self.media if span.start < end and span.end > start]
 
+    def bidirectional_span_around(self, position: int) -> MediaSpan | None:
+        """The one that a step would split if it ended there."""
+        return next((span for span in self._bidirectional if span.start < position < span.end), None)
+
+    @property
+    def longest_bidirectional_span(self) -> int:
+        """Of those that it has yet to pass."""
+        spans = self._bidirectional
+        return max((span.length for span in spans if span.end > self.computed), default=0) if spans else 0
+
     def block_key(self, index: int) -> bytes:
         """A hash of all that a full block's contents depend on: the salt, and every token and picture so far."""
         while len(self._keys) <= index:
@@ -82,9 +99,9 @@ class Sequence:
         """Those ahead for which a cached copy could stand in."""
         # A position whose logits are needed has to be run, and the last one's always are.
         limit = self.unscored.start if self.unscored else len(self.tokens) - 1
-        first, is_partway = divmod(self.computed, BLOCK_TOKENS)
-        return range(first, first if is_partway else limit // BLOCK_TOKENS)
+        return range(self.computed // BLOCK_TOKENS, limit // BLOCK_TOKENS)
 
     def _salt(self) -> bytes:
         """Whatever else sets its blocks apart from those of the same tokens."""
-        return hashlib.blake2b(struct.pack("d", self.rope_stretch) + self._cache_salt, digest_size=16).digest()
+        head = struct.pack("dI", self.rope_stretch, len(self._adapter_key))
+        return hashlib.blake2b(head + self._adapter_key + self._cache_salt, digest_size=16).digest()
