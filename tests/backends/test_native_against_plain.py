@@ -1,6 +1,5 @@
 """Every instruction set that this machine can run, against plain PyTorch, on awkward shapes."""
 
-import itertools
 import math
 import random
 from dataclasses import replace
@@ -8,27 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from manymodal.backends.cache import NO_BLOCK, Window, first_visible
-from manymodal.backends.ops import NO_TOKEN, Attention, Draw, Heads, LatentAttention, LatentShape, Norm, Routing
-from manymodal.backends.plain.backend import PlainBackend
-from manymodal.backends.rope import Rope
-from manymodal.backends.step import Segment, step_of
+from manymodal.backends.ops import GATED, NO_TOKEN, Draw, Norm, Routing
+from manymodal.backends.step import MediaRows
 from manymodal.weights.weight import Weight
-from tests.support.kernels import as_kept, native, noise
+from tests.support.kernels import as_kept, assert_close, native, noise, twin
 from tests.support.steps import in_a_layer, step
 
-CPU = torch.device("cpu")
-# As a share of the result's largest value. The twin runs in float32, and bfloat16 rounds at 2**-9.
-TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-6, torch.int8: 2**-12}
-twin = PlainBackend(CPU, torch.float32)
 
-
-def assert_close(actual, expected, dtype):
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    assert (actual - expected).abs().max() <= TOLERANCE[dtype] * expected.abs().max()
-
-
-@pytest.mark.parametrize("activation", ["none", "swiglu", "geglu", "gelu", "gelu_tanh", "quick_gelu"])
+@pytest.mark.parametrize("activation", ["none", "swiglu", "geglu", "geglu_erf", "gelu", "gelu_tanh", "quick_gelu"])
 @pytest.mark.parametrize("norm_kind", [None, "rms", "layer"])
 @pytest.mark.parametrize(("inputs", "outputs"), [(3, 2), (33, 70), (250, 194), (960, 64)])
 def test_linear(backend, activation, norm_kind, inputs, outputs):
@@ -40,7 +26,7 @@ def test_linear(backend, activation, norm_kind, inputs, outputs):
     for rows in (*range(1, 15), 25, 41):
         given = {
             "x": noise(rows, inputs) + 1,
-            "y": noise(rows, outputs // 2 if activation.endswith("glu") else outputs),
+            "y": noise(rows, outputs // 2 if activation in GATED else outputs),
         }
         assert_close(*(program.run(given) for program in programs), backend.dtype)
 
@@ -104,37 +90,12 @@ def test_int8_sums_do_not_overflow_and_nans_are_not_lost(int8):
 
 def test_activations_survive_huge_inputs(backend):
     x = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]]).bfloat16().float()
-    for activation in ("swiglu", "geglu", "gelu", "gelu_tanh", "quick_gelu"):
+    for activation in ("swiglu", "geglu", "geglu_erf", "gelu", "gelu_tanh", "quick_gelu"):
         results = []
         for k in (backend, twin):
             (program := k.program(5)).linear("x", "y", k.matrix(in_a_layer(torch.ones(2, 1)), None, activation))
             results.append(program.run({"x": x}))
         torch.testing.assert_close(*results)
-
-
-@pytest.mark.parametrize(
-    "shape", [LatentShape(3, 4, 32, 10, 6), LatentShape(16, 8, 40, 33, 56), LatentShape(5, 2, 5, 7, 31)]
-)
-def test_latent_attention_is_attention_over_the_expanded_keys_and_values(backend, shape):
-    heads, rope, nope, rank = shape.heads, shape.rope_size, shape.nope_size, shape.rank
-    expand, norm = noise(heads * (nope + shape.value_size), rank) / 8, Norm(noise(rank) / 4 + 1, 1e-6)
-    given = {"queries": noise(21, heads * (rope + nope)), "latent": noise(21, rope + rank)}
-    spec = LatentAttention(shape, 0.2, Rope(torch.rand(rope // 2)), norm, in_a_layer(expand))
-    program, cache = backend.program(21), backend.kv_cache(shape.cache_spec, 2)
-    backend.latent_attention(spec).add_to(program, "queries", "latent", "out", cache)
-
-    def rotated(x):
-        angles = torch.arange(21)[:, None, None] * spec.rope.frequencies
-        pairs = torch.complex(*x.chunk(2, dim=-1)) * torch.polar(torch.ones_like(angles), angles)
-        return torch.cat([pairs.real, pairs.imag], dim=-1)
-
-    queries, (rope_key, latent) = given["queries"].view(21, heads, -1), given["latent"].split([rope, rank], dim=1)
-    expanded = (torch.rms_norm(latent, [rank], norm.weight, norm.eps) @ expand.T).view(21, heads, -1)
-    q = torch.cat([rotated(queries[..., :rope]), queries[..., rope:]], dim=-1)
-    k = torch.cat([rotated(rope_key[:, None]).expand(-1, heads, -1), expanded[..., :nope]], dim=-1)
-    q, k, v = (x.transpose(0, 1) for x in (q, k, expanded[..., nope:]))
-    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.2)
-    assert_close(program.run(given, step((0, 21, [1, 0]))), expected.transpose(0, 1).flatten(1), backend.dtype)
 
 
 def test_products_outside_a_program(backend):
@@ -159,7 +120,7 @@ def test_rms_norm_outside_a_program(backend, width):
 
 def test_a_program_covers_embedding_to_the_rows_that_need_logits(backend):
     table, head, picture = noise(30, 20), noise(7, 20), noise(2, 20)
-    given = replace(step((0, 5, [0]), tokens=[3, 0, 0, 29, 3], logit_rows=[4, 2, 3]), media=[(1, picture)])
+    given = replace(step((0, 5, [0]), tokens=[3, 0, 0, 29, 3], logit_rows=[4, 2, 3]), media=[MediaRows(1, picture)])
     for k in (backend, twin):
         (program := k.program(5)).embed("x", k.matrix(in_a_layer(table), role="exact"), scale=2)
         program.keep_logit_rows("x")
@@ -167,6 +128,30 @@ def test_a_program_covers_embedding_to_the_rows_that_need_logits(backend):
         expected = torch.stack([2 * table[3], picture[1], 2 * table[29]]) @ head.T
         assert_close(program.run({}, given), expected, backend.dtype)
         assert len(program.run({}, step((0, 5, [0])))) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_later_parts_of_media_are_added_to_their_rows(backend, dtype):
+    table, first, second = noise(9, 21), noise(2, 3, 21), noise(1, 3, 21)
+    media = [MediaRows(1, first.flatten(1).to(dtype)), MediaRows(4, second.flatten(1).to(dtype))]
+    expected = table[:6].clone()
+    expected[[1, 2, 4]] = torch.cat([first, second])[:, 0] + torch.cat([first, second])[:, 2]
+    for k in (backend, twin):
+        (program := k.program(6)).embed("x", k.matrix(in_a_layer(table), role="exact"))
+        program.add_media("x", 2)
+        assert program.run({}, step((0, 6, [0]), tokens=range(6), media=media)).equal(expected)
+        assert program.run({}, step((0, 6, [0]), tokens=range(6))).equal(table[:6])
+        with pytest.raises((ValueError, IndexError)):
+            program.run({}, step((0, 6, [0]), media=[MediaRows(0, noise(1, 42))]))
+
+
+@pytest.mark.parametrize("width", [3, 37, 64])
+def test_sigmoid_gate(backend, width):
+    x, weight = noise(5, width) * 4, noise(width, width)
+    x[0, :2] = torch.tensor([-1e4, 1e4])
+    (program := backend.program(5)).linear("x", "y", matrix := backend.matrix(in_a_layer(weight)))
+    program.sigmoid_gate("x", "y")
+    torch.testing.assert_close(program.run({"x": x}), matrix.apply(x) * x.sigmoid())
 
 
 def test_add_normed(backend):
@@ -246,148 +231,6 @@ def test_lookup_reads_rows_back_from_a_packed_matrix(backend):
     assert backend.matrix(in_a_layer(weight), role="exact").lookup(ids).equal(weight[ids])
     with pytest.raises(IndexError):
         backend.matrix(in_a_layer(weight)).lookup(torch.tensor([77]))
-
-
-def gains(size):
-    return Norm(noise(size) / 4 + 1, 1e-6)
-
-
-def rope(pairs, **options):
-    return Rope(torch.rand(pairs), **options) if pairs else None
-
-
-VARIANTS = {
-    "plain": lambda heads: {},
-    "rotated and normed": lambda heads: {
-        "rope": rope(heads.size // 2, axes=torch.arange(heads.size // 2) % 3),
-        "query_norm": gains(heads.size),
-        "key_norm": gains(heads.size),
-    },
-    "half rotated": lambda heads: {"rope": rope(heads.size // 4, gain=1.1, logn_length=30)},
-    "bidirectional": lambda heads: {"causal": False},
-    "latent": lambda heads: {
-        "heads": replace(heads, latent=True),
-        "rope": rope(heads.size // 4),
-        "key_norm": gains(heads.size // 2),
-    },
-    "windowed, with sinks": lambda heads: {"window": Window(19), "sinks": noise(heads.query)},
-    "chunked and capped": lambda heads: {"window": Window(24, chunked=True), "soft_cap": 1.5},
-}
-
-
-def attention_program(backend, spec, blocks=40, int8=False):
-    cache = backend.kv_cache(spec.cache_spec, blocks, int8=int8)
-    for tensor in (cache.keys, cache.values):
-        tensor.view(torch.int8).fill_(-1)  # NaNs, as a failed request might leave them
-    (program := backend.program(200)).attention("qkv", "out", spec, cache)
-    return program
-
-
-@pytest.mark.parametrize(
-    "heads", [Heads(1, 1, 2), Heads(15, 5, 64), Heads(7, 1, 20), Heads(2, 2, 72), Heads(26, 2, 128)]
-)
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("int8", [False, True], ids=["", "int8"])
-def test_paged_attention(backend, heads, variant, int8):
-    spec = replace(Attention(heads, heads.size**-0.5), **VARIANTS[variant](heads))
-    programs = [attention_program(k, spec, int8=int8) for k in (backend, twin)]
-    scattered = random.Random(0).sample(range(40), 39)
-    tables, past = [scattered[index::3] for index in range(3)], [0, 0, 0]
-    for counts in [(1, 16, 37), (1, 1, 1), (15, 1, 100), (1, 31, 1), (1, 1, 1), (1,), (3,)]:
-        for table, done in zip(tables, past, strict=False):
-            left_behind = first_visible(spec.window, done) // 16
-            table[:left_behind] = [NO_BLOCK] * left_behind
-        positions = torch.randint(200, (sum(counts), 3)).numpy()
-        given = step(*zip(past, counts, tables, strict=False), window=spec.window, positions=positions)
-        qkv = noise(sum(counts), spec.heads.qkv_width)
-        # In int8 the two may round a tie in different ways.
-        assert_close(*(run.run({"qkv": qkv}, given) for run in programs), torch.bfloat16 if int8 else backend.dtype)
-        past = [done + count for done, count in zip(past, counts, strict=False)]
-
-
-@pytest.mark.parametrize("int8", [False, True], ids=["", "int8"])
-@pytest.mark.parametrize("spoiled", [3, 16 + 3, 32 + 3], ids=["query", "key", "value"])
-def test_a_nan_reaches_the_result_of_attention(backend, int8, spoiled):
-    qkv = noise(5, 48)
-    qkv[4, spoiled] = math.nan
-    program = attention_program(backend, Attention(Heads(1, 1, 16), 0.25), int8=int8)
-    assert program.run({"qkv": qkv}, step((0, 5, [0])))[4].isnan().any()
-
-
-@pytest.mark.parametrize("int8", [False, True], ids=["", "int8"])
-@pytest.mark.parametrize("size", [1e-6, 1.0, 1e6])
-def test_the_largest_sums_of_attention_do_not_overflow(backend, int8, size):
-    """Every channel is alike, and every token weighs the same."""
-    program = attention_program(backend, Attention(Heads(1, 1, 576), size**-2 / 576), int8=int8)
-    qkv = torch.full((200, 3 * 576), size * 0.9979)
-    assert_close(program.run({"qkv": qkv}, step((0, 200, range(13)))), qkv[:, :576], torch.bfloat16)
-
-
-@pytest.mark.parametrize(("int8", "most_error"), [(False, 0.02), (True, 0.06)])
-def test_a_huge_channel_in_every_key_leaves_the_others_their_digits(backend, int8, most_error):
-    """As the biases of Qwen2's keys do. Rounding such keys to int8 as they are errs by over 0.15."""
-    spec, qkv, given = Attention(Heads(1, 1, 128), 128**-0.5), noise(100, 3 * 128), step((0, 100, range(7)))
-    qkv[:, 128 + 60] = 96
-    for k in (backend, twin):
-        ours, exact = (
-            p.run({"qkv": qkv}, given) for p in (attention_program(k, spec, int8=int8), attention_program(twin, spec))
-        )
-        assert (ours - exact).norm() < most_error * exact.norm()
-
-
-@pytest.mark.parametrize("window", [None, Window(1), Window(7), Window(16), Window(20, chunked=True)])
-def test_windows_caps_and_sinks_follow_their_definitions(backend, window):
-    """Against sums written out here, since the plain kernels are what the others are held to."""
-    qkv, sinks, cap = noise(50, 4 + 2 + 2, 8), torch.tensor([-99.0, 0.0, 2.0, 99.0]), 1.5
-    expected = torch.empty(50, 4, 8)
-    for token, head in itertools.product(range(50), range(4)):
-        first = 0 if not window else token // 20 * 20 if window.chunked else max(0, token + 1 - window.size)
-        keys, values = (qkv[first : token + 1, offset + head // 2] for offset in (4, 6))
-        scores = cap * torch.tanh(keys @ qkv[token, head] * 0.4 / cap)
-        expected[token, head] = torch.cat([scores, sinks[head : head + 1]]).softmax(0)[:-1] @ values
-    spec = Attention(Heads(4, 2, 8), 0.4, window=window, soft_cap=cap, sinks=sinks)
-    for k in (backend, twin):
-        cache, chunks = k.kv_cache(spec.cache_spec, 4), [(0, 23), (23, 1), (24, 26)]
-        steps = {(past, rows): step((past, rows, [2, 0, 3, 1]), window=window) for past, rows in chunks}
-        ours = [k.attend(qkv[past:][:rows].flatten(1), spec, cache, given) for (past, rows), given in steps.items()]
-        assert_close(torch.cat(ours), expected.flatten(1), backend.dtype)
-
-
-def test_each_layer_has_its_own_rotary_table_and_block_table(backend):
-    specs = [Attention(Heads(2, 1, 16), 0.25, rope=Rope(torch.rand(8)), window=window) for window in (Window(9), None)]
-    given = step_of([Segment(0, 40, {None: [0, 1, 2], Window(9): [5, 3, 4]})])
-    qkv, results = noise(40, 64), []
-    for chosen in (specs, specs[1:], specs[::-1], specs[:1]):
-        program = backend.program(40)
-        for index, spec in enumerate(chosen):
-            program.attention(f"qkv {index}", "out", spec, backend.kv_cache(spec.cache_spec, 6 if spec.window else 3))
-        results.append(program.run({f"qkv {index}": qkv for index in range(len(chosen))}, given))
-    assert results[0].equal(results[1]) and results[2].equal(results[3]) and not results[0].equal(results[2])
-
-
-@pytest.mark.parametrize(
-    "traits", [{}, {"window": Window(21), "soft_cap": 2.0}, {"window": Window(24, True), "sinks": torch.arange(6.0)}]
-)
-@pytest.mark.parametrize("int8", [False, True], ids=["", "int8"])
-def test_a_rows_bits_do_not_depend_on_how_rows_are_batched(backend, traits, int8):
-    heads, x, blocks = Heads(6, 2, 24), noise(280, 50), list(range(18))
-    program = backend.program(280)
-    program.linear("x", "qkv", backend.matrix(in_a_layer(noise(heads.qkv_width, 50) / 7)), norm=Norm(noise(50), 1e-5))
-    spec = Attention(heads, 0.2, **traits)
-    program.attention("qkv", "mixed", spec, backend.kv_cache(spec.cache_spec, 18, int8=int8))
-    program.linear("mixed", "y", backend.matrix(in_a_layer(noise(60, 144)), None, "swiglu"))
-    whole = program.run({"x": x}, step((0, 280, blocks), window=spec.window)).clone()
-    for size, backend.kernels.threads in [(1, 1), (7, 3), (35, 5)]:
-        steps = {i: step((i, size, blocks), window=spec.window) for i in range(0, 280, size)}
-        parts = [program.run({"x": x[i : i + size]}, given).clone() for i, given in steps.items()]
-        assert torch.cat(parts).equal(whole)
-
-
-@pytest.mark.parametrize("segment", [(0, 3, [40]), (0, 3, [-1]), (15, 3, [0]), (0, 2, [0]), (-1, 3, [0])])
-def test_a_bad_block_table_is_an_error_and_not_a_stray_write(backend, segment):
-    program = attention_program(backend, Attention(Heads(1, 1, 16), 1.0))
-    with pytest.raises(ValueError, match=r"block|rows"):
-        program.run({"qkv": noise(3, 48)}, step(segment))
 
 
 @pytest.mark.parametrize("vocabulary", [1, 7, 1000, 49153])

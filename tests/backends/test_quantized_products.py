@@ -7,14 +7,12 @@ import torch
 
 from manymodal.backends.cpu.packing import bytes_per_weight
 from manymodal.backends.ops import Norm
-from manymodal.backends.plain.backend import PlainBackend
 from manymodal.backends.plain.norms import apply_norm
 from manymodal.weights.quantized import SUPERBLOCK, Quantized
 from manymodal.weights.weight import Weight
-from tests.support.kernels import native, noise
+from tests.support.kernels import native, noise, twin
 from tests.support.steps import in_a_layer
 
-twin = PlainBackend(torch.device("cpu"), torch.float32)
 LEVELS = (-128, -90, -61, -40, -25, -13, -5, 0, 1, 7, 16, 30, 49, 70, 99, 127)
 
 

@@ -10,7 +10,15 @@ from pathlib import Path
 BUILT = "SANITIZED_KERNELS"
 TESTS = [
     f"tests/backends/test_{name}.py"
-    for name in ("native_against_plain", "int16", "quantized_products", "standing_team")
+    for name in (
+        "native_against_plain",
+        "attention",
+        "delta_net",
+        "adapters",
+        "int16",
+        "quantized_products",
+        "standing_team",
+    )
 ]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from manymodal.backends.absorbed import AbsorbedAttention
 from manymodal.backends.cache import CacheSpec, KVCache
-from manymodal.backends.cpu.kernels import Kernels, cache_shape, native, rows_of
+from manymodal.backends.cpu.kernels import Kernels, address_of, cache_shape, native, rows_of
 from manymodal.backends.cpu.matrices import MixedMatrix, PackedMatrix, PackedStack
 from manymodal.backends.cpu.memory import WeightArena, untouched
 from manymodal.backends.cpu.packing import SIDE, Format, format_of_codes, pack
@@ -116,7 +116,7 @@ class CpuBackend(Backend):
         queries = address, stride = rows_of(qkv, spec.heads.qkv_width)
         target = qkv.new_empty(qkv.shape[0], width)
         rows = queries, (address + width * qkv.itemsize, stride), rows_of(target, width)
-        self.kernels.add_attention(program, rows, spec, cache, sinks=0 if sinks is None else sinks.data_ptr())
+        self.kernels.add_attention(program, rows, spec, cache, sinks=address_of(sinks))
         self.kernels.run(program, qkv.shape[0], step, [spec.window])
         return target
 

@@ -20,6 +20,11 @@ RotationSpec = tuple[int, int, int, int]
 
 NO_NORM: NormSpec = (0, 0, 0.0)
 NO_ROTATION: RotationSpec = (0, 0, 0, 0)
+_NO_SEQUENCES = (0, 0, 0, 0, (), 0)
+
+
+def address_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def rows_of(x: Tensor, width: int) -> Rows:
@@ -53,13 +58,27 @@ class Kernels:
         self.scratch.program.clear()
         return self.scratch.program
 
-    def run(self, program: Any, rows: int, step: Step | None = None, windows: Sequence[Window | None] = ()) -> None:
-        """`windows` are those of the program's attention, in the order of their table numbers."""
+    def run(
+        self,
+        program: Any,
+        rows: int,
+        step: Step | None = None,
+        windows: Sequence[Window | None] = (),
+        *,
+        adapters: Tensor | None = None,
+        media: Tensor | None = None,
+    ) -> None:
+        """`windows` are those of the program's attention, in the order of their table numbers.
+
+        `adapters` has each row's id, and `media` the address of each row's embeddings, or 0.
+        """
+        by_row = address_of(adapters), address_of(media)
         if step is None:
-            return program.run(rows, 0, 0, 0, [], self.threads)
+            return program.run(rows, _NO_SEQUENCES, *by_row, self.threads)
         tables = [(step.block_tables[window].data_ptr(), step.block_tables[window].shape[1]) for window in windows]
-        starts, lengths = step.query_starts, step.lengths
-        return program.run(rows, len(lengths), starts.data_ptr(), lengths.data_ptr(), tables, self.threads)
+        by_sequence = step.query_starts.data_ptr(), step.lengths.data_ptr(), step.states.data_ptr()
+        seen_ahead = address_of(step.rows_seen_ahead) if step.media else 0
+        return program.run(rows, (len(step.lengths), *by_sequence, tables, seen_ahead), *by_row, self.threads)
 
     def add_attention(
         self,
@@ -78,7 +97,7 @@ class Kernels:
         assert cache.keys.shape == cache_shape(spec.cache_spec, blocks, is_int8)
         assert is_int8 or cache.keys.dtype == self.dtype
         normed = len(spec.key_norm.weight) if spec.key_norm else heads.size
-        assert heads.query % heads.kv == 0 and normed <= heads.size and (spec.causal or not spec.window)
+        assert heads.query % heads.kv == 0 and normed <= heads.size
         program.add_attention(
             *rows,
             cache.keys.data_ptr(),
@@ -89,6 +108,7 @@ class Kernels:
             heads.size,
             spec.scale,
             spec.causal,
+            spec.bidirectional_media,
             *norms,
             heads.size - normed,
             *(spec.window or (0, False)),

@@ -3,9 +3,10 @@
 Around those it uses NumPy. PyTorch's operations are slower, and each would hand the GIL to the server's thread.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,17 @@ from manymodal.backends.step import Step
 _SLAB_ROWS = 512  # of an MLP at a time. A large picture's inner rows would take most of a gigabyte
 
 
+def _row_addresses(spans: Sequence[tuple[int, Tensor]], rows: int, width: int) -> Tensor:
+    """Where each row's embeddings are, with 0 for a row that has none."""
+    addresses = np.zeros(rows, np.int64)
+    for first, embeddings in spans:
+        count, given_width = embeddings.shape
+        if given_width < width:
+            raise ValueError(f"media embeddings are {given_width} wide, and the program reads {width}")
+        addresses[first : first + count] = embeddings.data_ptr() + np.arange(count) * given_width * embeddings.itemsize
+    return torch.from_numpy(addresses)
+
+
 class CpuProgram(Program):
     def __init__(self, kernels: Kernels, max_rows: int) -> None:
         self._kernels = kernels
@@ -32,6 +44,7 @@ class CpuProgram(Program):
         self._windows: list[Window | None] = []
         self._buffers: dict[str, Tensor] = {}
         self._in_use: list[object] = []
+        self._media_width = 0  # that `add_media` reads
         self._result = ""
 
     def _buffer(self, name: str, width: int, first_row: int = 0) -> Rows:
@@ -58,7 +71,7 @@ class CpuProgram(Program):
     def _kept_alive(self, matrix: PackedMatrix | PackedStack) -> Any:
         assert matrix.kernels.dtype == self._kernels.dtype
         self._in_use.append(matrix)
-        return matrix.spec
+        return matrix.linear if isinstance(matrix, PackedMatrix) else matrix.spec
 
     def _rotation(self, rope: Rope) -> RotationSpec:
         if rope not in self._rotations:
@@ -170,13 +183,32 @@ class CpuProgram(Program):
         self._result = hidden
 
     def add_media(self, target: str, part: int) -> None:
-        raise NotImplementedError
+        width = self._buffers[target].shape[1]
+        self._program.add_media(self._buffer(target, width), width, part)
+        self._media_width, self._result = max(self._media_width, (part + 1) * width), target
 
     def sigmoid_gate(self, source: str, target: str) -> None:
-        raise NotImplementedError
+        width = self._buffers[target].shape[1]
+        self._program.add_sigmoid_gate(self._buffer(source, width), self._buffer(target, width), width)
+        self._result = target
 
     def delta_net(self, source: str, gates: str, target: str, spec: DeltaNet, states: Tensor) -> None:
-        raise NotImplementedError
+        shape = spec.shape
+        assert shape.value_heads % shape.key_heads == 0 and spec.convolution.shape == (shape.qkv_width, shape.taps)
+        self._in_use.append(states)
+        self._program.add_delta_net(
+            self._buffer(source, shape.qkv_width + shape.value_width),
+            self._buffer(gates, 2 * shape.value_heads),
+            self._buffer(target, shape.value_width),
+            *(shape.key_heads, shape.value_heads, shape.key_size, shape.value_size, shape.taps),
+            self._vector(spec.convolution.T.flatten(), shape.taps * shape.qkv_width),
+            self._vector(spec.decay_rate, shape.value_heads),
+            self._vector(spec.decay_bias, shape.value_heads),
+            self._norm(spec.norm, shape.value_size),
+            rows_of(states, shape.cache_spec.state_size),
+            len(states),
+        )
+        self._result = target
 
     def keep_logit_rows(self, buffer: str) -> None:
         assert self._kept is None
@@ -191,10 +223,15 @@ class CpuProgram(Program):
         for fill in self._preludes:
             assert step, "this program needs a step"
             fill(step)
-        self._kernels.run(self._body, rows, step, self._windows)
+        adapters, media = step.row_adapters if step else None, None
+        if step and step.media and self._media_width:
+            spans = [(first, embeddings.to("cpu", torch.float32).contiguous()) for first, embeddings, _ in step.media]
+            media = _row_addresses(spans, rows, self._media_width)
+        self._kernels.run(self._body, rows, step, self._windows, adapters=adapters, media=media)
         if self._kept is not None:
             assert step, "this program needs a step"
             if rows := step.logit_rows.shape[0]:
-                self._kept[:rows] = self._kept[step.logit_rows.numpy()]
-                self._kernels.run(self._program, rows)
+                self._kept[:rows] = self._kept[kept := step.logit_rows.numpy()]
+                adapters, media = (None if x is None else torch.from_numpy(x.numpy()[kept]) for x in (adapters, media))
+                self._kernels.run(self._program, rows, adapters=adapters, media=media)
         return self._buffers[self._result][:rows]

@@ -44,10 +44,15 @@ class AttentionTile {
   }
 
  private:
-  // Pages and positions count from the first page that the tile can see.
+  // Pages and positions count from the first page that the tile can see. No row's view ends before an earlier row's.
   Range visible(int row) const {
-    const int position = segment_.past + (first_ + row) / group_, end = op_.causal ? position + 1 : segment_.past + segment_.rows;
-    return {first_visible(op_.window, position) - skipped_ * kSide, end - skipped_ * kSide};
+    const Window window = op_.window;
+    const int token = (first_ + row) / group_, position = segment_.past + token, begin = first_visible(window, position);
+    int ahead = segment_.rows - 1 - token;
+    if (op_.causal) ahead = segment_.seen_ahead ? smaller(ahead, segment_.seen_ahead[token]) : 0;
+    else if (window.size) ahead = smaller(ahead, window.size - 1);
+    if (window.chunked) ahead = smaller(ahead, window.size - 1 - (position - begin));
+    return {begin - skipped_ * kSide, position + 1 + ahead - skipped_ * kSide};
   }
   int head_of(int row) const { return kv_head_ * group_ + (first_ + row) % group_; }
   float* head_in(const Rows& rows, int row) const {

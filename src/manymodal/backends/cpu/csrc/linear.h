@@ -1,6 +1,7 @@
 // A linear layer with its norm, bias, activation and residual sum fused in.
 #pragma once
 #include "block_product.h"
+#include "low_rank.h"
 
 namespace manymodal {
 namespace {
@@ -31,15 +32,18 @@ inline void activate(Activation activation, float* sums, int each_half) {
   };
   switch (activation) {
     case Activation::none: return;
-    case Activation::swiglu: return map(each_half, [](Vec y, const float* up) { return y * sigmoid(y) * load(up); });
+    case Activation::swiglu: return map(each_half, [](Vec y, const float* up) { return silu(y) * load(up); });
     case Activation::geglu: return map(each_half, [](Vec y, const float* up) { return gelu_tanh(y) * load(up); });
+    case Activation::geglu_erf: return map(each_half, [](Vec y, const float* up) { return gelu(y) * load(up); });
     case Activation::gelu: return map(2 * each_half, [](Vec y, const float*) { return gelu(y); });
     case Activation::gelu_tanh: return map(2 * each_half, [](Vec y, const float*) { return gelu_tanh(y); });
     case Activation::quick_gelu: return map(2 * each_half, [](Vec y, const float*) { return y * sigmoid(1.702f * y); });
   }
 }
 
-inline void finish_tile(const Linear& op, float* sums, int first, int height, int panel) {
+template <class Float>
+void finish_tile(const Linear& op, float* sums, int first, int height, int panel) {
+  if (op.adapted.adapters) add_up<Float>(op, sums, first, height, panel);
   const auto place = [=](int row, int column) { return sums + (column / kSide * height + row) * kSide + column % kSide; };
   if (const float* bias = op.bias)
     for (int row = 0; row < height; row++) UNROLL for (int column = 0; column < kPanel; column += kLanes)
@@ -94,7 +98,7 @@ ALWAYS_INLINE void add_run(const PackedTile<Stored>& tile, const PackedPanel<Sto
 }
 
 // A few tiles pass a run of steps together, while its weights are in the nearest cache.
-template <class Stored>
+template <class Float, class Stored>
 void multiply_in_runs(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
   constexpr int kToNextRun = kRun<Stored> / kStreams * kSquare * sizeof(Stored);
   const PackedPanel<Stored> weights(op, panel);
@@ -110,25 +114,30 @@ void multiply_in_runs(const Linear& op, int rows, int panel, Range tiles, const 
       for (int i = 0; i < tile.height * kPanel; i += kLanes) store(sums[turn] + i, Vec{});
     }
     for (int start = 0; start < chunks; start += run)
-      for (int turn = 0; turn < count; turn++)
-        add_run(group[turn], weights, start, smaller(run, chunks - start),
-                fetching_squares(weights, start, kToNextRun, turn, count), sums[turn]);
-    for (int turn = 0; turn < count; turn++) finish_tile(op, sums[turn], group[turn].first, group[turn].height, panel);
+      for (int turn = 0; turn < count; turn++) {
+        const auto& tile = group[turn];
+        // The runs share out the rows, since a burst of requests would stall the product.
+        if (op.adapted.adapters) prefetch_up<Float>(op, {tile.first + start / run, tile.first + tile.height}, ceil_div(chunks, run), panel);
+        add_run(tile, weights, start, smaller(run, chunks - start), fetching_squares(weights, start, kToNextRun, turn, count), sums[turn]);
+      }
+    for (int turn = 0; turn < count; turn++) finish_tile<Float>(op, sums[turn], group[turn].first, group[turn].height, panel);
   }
 }
 
-inline void multiply_in_blocks(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
+template <class Float>
+void multiply_in_blocks(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
   constexpr int kMostRows = 96;  // their sums stay in the nearest cache
   for (int first = tile_start(rows, tiles.begin), end = tile_start(rows, tiles.end), height; first < end; first += height) {
     height = ceil_div(end - first, ceil_div(end - first, kMostRows));
     alignas(64) float sums[kMostRows * kPanel];
     for (int i = 0; i < height * kPanel; i += kLanes) store(sums + i, Vec{});
     prefetch_targets(op, first, height, panel);
+    if (op.adapted.adapters) prefetch_up<Float>(op, {first, first + height}, 1, panel);
     as_coded(op.blocks, [&](auto kind) {
       const auto multiply = height == 1 ? multiply_blocks<decltype(kind), true> : multiply_blocks<decltype(kind), false>;
       multiply(op, panel, (const RowChunk*)packed + first, rows, height, sums);
     });
-    finish_tile(op, sums, first, height, panel);
+    finish_tile<Float>(op, sums, first, height, panel);
   }
 }
 
@@ -140,8 +149,8 @@ void pack_tile(const Linear& op, int rows, int tile, void* packed) {
 
 template <class Stored>
 void multiply_panel(const Linear& op, int rows, int panel, Range tiles, const void* packed) {
-  if (op.format == Format::blocks) return multiply_in_blocks(op, rows, panel, tiles, packed);
-  as_stored<Stored>(op, [&](auto type) { multiply_in_runs<decltype(type)>(op, rows, panel, tiles, packed); });
+  if (op.format == Format::blocks) return multiply_in_blocks<Stored>(op, rows, panel, tiles, packed);
+  as_stored<Stored>(op, [&](auto type) { multiply_in_runs<Stored, decltype(type)>(op, rows, panel, tiles, packed); });
 }
 
 template <class Float>

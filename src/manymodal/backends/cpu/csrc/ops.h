@@ -48,9 +48,11 @@ struct Blocks {
 static constexpr int scaled_steps(int bits) { return bits < 4 || bits == 6 ? kSide : kBlockSteps; }
 static constexpr int centre_of(int bits) { return bits > 4 ? 1 << (bits - 1) : 0; }
 
-enum class Activation { none, swiglu, geglu, gelu, gelu_tanh, quick_gelu };
+enum class Activation { none, swiglu, geglu, geglu_erf, gelu, gelu_tanh, quick_gelu };
 
-static constexpr bool is_gated(Activation a) { return a == Activation::swiglu || a == Activation::geglu; }
+static constexpr bool is_gated(Activation a) {
+  return a == Activation::swiglu || a == Activation::geglu || a == Activation::geglu_erf;
+}
 
 struct Norm {
   const float* weight;  // null for no norm; padded to a multiple of 16, like the bias
@@ -63,6 +65,36 @@ struct Rows {
   float* data;
   size_t stride;
 };
+
+struct Range {
+  int begin, end;
+};
+
+// LoRA's factors have the backend's dtype, and are laid out in pairs of a square's steps. Ranks are padded to a multiple of this.
+constexpr int kRanksTogether = 4;
+// The most rows that one task multiplies by a down factor.
+constexpr int kAdapterRows = 8;
+
+struct LowRank {
+  const void* up;        // [side][rank][16 outputs]
+  Range sides;           // runs of 16 outputs. A gated matrix has all its gate's first
+  int first_rank, rank;  // among the adapter's
+};
+
+// What one adapter adds to one matrix.
+struct Adapter {
+  const void* down;  // of all its updates: [rank / 4][input / 32][rank % 4][32 inputs]
+  int rank;
+  const LowRank* updates;
+  int update_count;
+};
+
+struct AdaptedRows {
+  const Adapter** adapters;  // by row, with null for none. It is null itself if no row has one
+  Rows low;                  // each row's product with its down factors
+};
+
+class Adapters;
 
 struct Linear {
   Rows source, target;
@@ -78,12 +110,24 @@ struct Linear {
   const int* source_rows;  // null to read the rows in order
   Blocks blocks;
   int first_row = 0, most_rows = INT_MAX;  // the batch's rows that it takes. Source and target begin at the first
+  const Adapters* adapters = nullptr;
+  AdaptedRows adapted = {};
 };
 
 struct AddNormed {
   Rows source, target;
   int width;
   Norm norm;
+};
+
+struct SigmoidGate {
+  Rows source, target;
+  int width;
+};
+
+struct AddMedia {
+  Rows target;
+  int width, part;
 };
 
 struct Rotation {
@@ -109,7 +153,7 @@ struct Attention {
   void *keys, *values;
   int blocks, heads, kv_heads, head_dim;
   float scale;
-  bool causal;
+  bool causal, bidirectional_media;
   Norm query_norm, key_norm;
   int key_norm_start;  // the first channel that the key norm covers
   Rotation rotation;
@@ -121,10 +165,31 @@ struct Attention {
   int hadamard_size;  // 1 for none
 };
 
+// Mirrors DeltaNet in ops.py.
+struct DeltaNet {
+  Rows source, gates, target;
+  int key_heads, value_heads, key_size, value_size, taps;
+  const float *convolution, *decay_rate, *decay_bias;  // the first is [tap][qkv]
+  Norm norm;
+  float* states;
+  int state_count;
+  size_t state_size;
+};
+
+constexpr int kNoState = -1;
+// The most columns of a delta net's memory that are worked on at once.
+constexpr int kDeltaStrip = 32;
+
+static constexpr int in_strips(int width) { return (width + kDeltaStrip - 1) / kDeltaStrip * kDeltaStrip; }
+// The floats that a task needs for each row: a query, a key, a value and the gates.
+static constexpr size_t delta_row_room(const DeltaNet& op) { return 2 * in_strips(op.key_size) + in_strips(op.value_size) + kSide; }
+
 // Consecutive rows that belong to one sequence, which has `past` tokens in the cache already.
 struct Segment {
   int first_row, rows, past;
-  const int* blocks;
+  const int* states;      // the one that it reads, and the one that it writes
+  const int* blocks;      // for attention, like the next
+  const int* seen_ahead;  // by row, or null
 };
 
 struct Draw {
@@ -134,10 +199,6 @@ struct Draw {
   double uniform;
 };
 
-struct Range {
-  int begin, end;
-};
-
 // Each function is one task: a piece of an operation that one thread does.
 struct Tasks {
   int tile_rows;
@@ -145,8 +206,11 @@ struct Tasks {
   void (*pack_tile)(const Linear&, int rows, int tile, void* packed);
   void (*multiply_panel)(const Linear&, int rows, int panel, Range tiles, const void* packed);
   void (*prefetch_panel)(const Linear&, int panel);  // reads nothing, so the weights may be gone
+  void (*project_down)(const Linear&, const Adapter&, const int* rows, int count, Range ranks, float* scratch);
   void (*look_up)(const Linear&, int id, float* target);
   void (*add_normed_row)(const AddNormed&, int row);
+  void (*gate_row)(const SigmoidGate&, int row);
+  void (*run_delta_head)(const DeltaNet&, const Segment&, int value_head, float* scratch);
   void (*store_token)(const Attention&, const Segment&, int token);
   void (*attend_tile)(const Attention&, const Segment&, int kv_head, Range rows, float* scratch);
 };

@@ -38,6 +38,8 @@ void Program::run(int rows, Step step, int threads) {
   rows_ = rows;
   step_ = std::move(step);
   read_segments();
+  group_by_adapter(step_.adapters, rows, adapter_groups_);
+  adapter_of_row_.assign(adapter_groups_.empty() ? 0 : rows, nullptr);
   threads_ = threads;
   thread_scratch_.resize(std::max((size_t)threads, thread_scratch_.size()));
   size_t phases = 0;
@@ -64,7 +66,8 @@ void Program::read_segments() {
   for (int sequence = 0; sequence < step_.sequences; sequence++) {
     const int count = step_.query_starts[sequence + 1] - step_.query_starts[sequence];
     require(count > 0 && count <= step_.lengths[sequence], "a sequence has no rows, or more rows than tokens");
-    segments_.push_back({(int)segment_of_row_.size(), count, step_.lengths[sequence] - count, nullptr});
+    const int* states = step_.states + 2 * sequence;
+    segments_.push_back({(int)segment_of_row_.size(), count, step_.lengths[sequence] - count, states, nullptr, nullptr});
     segment_of_row_.insert(segment_of_row_.end(), count, sequence);
   }
 }
@@ -72,15 +75,21 @@ void Program::read_segments() {
 Segment Program::segment_for(const Attention& op, int sequence) const {
   Segment segment = segments_[sequence];
   segment.blocks = step_.tables[op.table].blocks + (size_t)sequence * step_.tables[op.table].stride;
+  if (op.bidirectional_media && step_.seen_ahead) segment.seen_ahead = step_.seen_ahead + segment.first_row;
   return segment;
 }
 
-// Runs `count` products of one shape side by side. part(i) describes each.
-template <class Part>
-void Program::multiply(Worker& worker, int rows, int count, int panels, int band_tiles, Part part) {
+void Program::reserve_for_each_thread(size_t floats) {
+  for (Scratch& scratch : thread_scratch_) scratch.reserve(floats);
+}
+
+// Runs `count` products of one shape side by side. part(i) describes each. beside(task) runs while the rows are packed.
+template <class Part, class Beside>
+void Program::multiply(Worker& worker, int rows, int count, int panels, int band_tiles, Part part, int tasks_beside, Beside beside) {
   const int tiles = ceil_div(rows, tasks_.tile_rows);
   const auto packed = [&](const Product& p) { return packed_.data() + p.first_packed_row * padded(p.op.inputs); };
-  worker.share(count * tiles, [&](int task) {
+  worker.share(count * tiles + tasks_beside, [&](int task) {
+    if (task >= count * tiles) return beside(task - count * tiles);
     const Product p = part(task / tiles);
     // One expert can be sent more rows than the batch has, as by rows of NaNs.
     for (int tile = task % tiles; tile * tasks_.tile_rows < p.rows; tile += tiles)
@@ -96,19 +105,46 @@ void Program::multiply(Worker& worker, int rows, int count, int panels, int band
 
 int Program::rows_for(const Linear& op) const { return std::clamp(rows_ - op.first_row, 0, op.most_rows); }
 
+bool Program::is_adapted(const Linear& op) const {
+  return !adapter_groups_.empty() && op.adapters && !op.adapters->empty() && rows_for(op);
+}
+
+// One of `parts` runs of the ranks, for those of the group's rows that `op` takes.
+void Program::project_down(const Linear& op, const AdapterGroup& group, int parts, int part, float* scratch) {
+  const Adapter* adapter = op.adapters->find(group.id);
+  int rows[kAdapterRows], count = 0;
+  for (int i = 0; i < group.count; i++)
+    if (const int row = group.rows[i] - op.first_row; 0 <= row && row < op.most_rows) rows[count++] = row;
+  for (int i = 0; i < count && part == 0; i++) op.adapted.adapters[rows[i]] = adapter;
+  if (!adapter || !count) return;
+  const Range ranks = even_part(adapter->rank / kRanksTogether, parts, part);
+  if (ranks.begin < ranks.end)
+    tasks_.project_down(op, *adapter, rows, count, {ranks.begin * kRanksTogether, ranks.end * kRanksTogether}, scratch);
+}
+
 int Program::prepare(const Linear& op) {
   packed_.reserve(op.groups * rows_for(op) * padded(op.inputs));
+  if (is_adapted(op)) {
+    low_rows_.reserve(rows_for(op) * padded(op.adapters->highest_rank()));
+    reserve_for_each_thread(kAdapterRows * (op.inputs + kPanel));
+  }
   return 2;
 }
 
 void Program::execute(const Linear& op, Worker& worker) {
   const int rows = rows_for(op);
-  multiply(worker, rows, op.groups, op.panels, tiles_in_a_band(tasks_, op.inputs), [&](int group) {
-    Linear part = op;
+  const int groups = is_adapted(op) ? adapter_groups_.size() : 0, parts = groups ? ceil_div(threads_, groups) : 0;
+  Linear whole = op;
+  if (groups) whole.adapted = {adapter_of_row_.data() + op.first_row, {low_rows_.data(), padded(op.adapters->highest_rank())}};
+  const auto part = [&](int group) {
+    Linear part = whole;
     part.source.data += group * op.inputs;
     part.target.data += group * op.outputs;
     part.weight = (const char*)op.weight + group * op.group_bytes;
     return Product{part, rows, group * rows};
+  };
+  multiply(worker, rows, op.groups, op.panels, tiles_in_a_band(tasks_, op.inputs), part, groups * parts, [&](int task) {
+    project_down(whole, adapter_groups_[task / parts], parts, task % parts, thread_scratch_[worker.index].data());
   });
 }
 
@@ -116,6 +152,44 @@ int Program::prepare(const AddNormed&) { return 1; }
 
 void Program::execute(const AddNormed& op, Worker& worker) {
   worker.share(rows_, [&](int row) { tasks_.add_normed_row(op, row); });
+}
+
+int Program::prepare(const SigmoidGate&) { return 1; }
+
+void Program::execute(const SigmoidGate& op, Worker& worker) {
+  worker.share(rows_, [&](int row) { tasks_.gate_row(op, row); });
+}
+
+int Program::prepare(const AddMedia&) { return 1; }
+
+void Program::execute(const AddMedia& op, Worker& worker) {
+  worker.share(step_.media ? rows_ : 0, [&](int row) {
+    if (!step_.media[row]) return;
+    const float* part = step_.media[row] + op.part * op.width;
+    float* target = op.target.data + row * op.target.stride;
+    for (int column = 0; column < op.width; column++) target[column] += part[column];
+  });
+}
+
+int Program::prepare(const DeltaNet& op) {
+  require(segment_of_row_.size() == (size_t)rows_, "the segments do not add up to the rows");
+  int most_rows = 0;
+  for (const Segment& segment : segments_) {
+    for (const int state : {segment.states[0], segment.states[1]})
+      require(kNoState <= state && state < op.state_count, "a state lies outside the cache");
+    require(segment.states[0] == kNoState || segment.states[0] != segment.states[1], "a state is both read and written");
+    most_rows = std::max(most_rows, segment.rows);
+  }
+  reserve_for_each_thread(op.key_size * kDeltaStrip + most_rows * delta_row_room(op));
+  return 1;
+}
+
+void Program::execute(const DeltaNet& op, Worker& worker) {
+  const int sequences = segments_.size();
+  // Ordered by head, so that each thread gets its share of a long sequence.
+  worker.share(op.value_heads * sequences, [&](int task) {
+    tasks_.run_delta_head(op, segments_[task % sequences], task / sequences, thread_scratch_[worker.index].data());
+  });
 }
 
 int Program::prepare(const Attention& op) {
@@ -132,7 +206,7 @@ int Program::prepare(const Attention& op) {
     most_pages = std::max(most_pages, end - first);
   }
   const size_t chunks = ceil_div(op.head_dim, kSide) + 2 * most_pages + 1;  // queries, scores, weights
-  for (Scratch& scratch : thread_scratch_) scratch.reserve((chunks * tasks_.tile_rows + 2 * most_pages + 1) * kSide);  // and scales
+  reserve_for_each_thread((chunks * tasks_.tile_rows + 2 * most_pages + 1) * kSide);  // and scales
   return 2;
 }
 
@@ -150,14 +224,15 @@ void Program::execute(const Attention& op, Worker& worker) {
   };
   int tiles_per_head = 0;
   for (const Segment& segment : segments_) tiles_per_head += tiles_of(segment);
+  int sequence = 0, first_tile = 0;  // a thread's tasks are mostly in order, so each search goes on from the last
   // Ordered by head, so that a thread keeps one head's pages in its own cache.
   worker.share(op.kv_heads * tiles_per_head, [&](int task) {
-    const Segment* segment = segments_.data();
-    int tile = task % tiles_per_head;
-    while (tile >= tiles_of(*segment)) tile -= tiles_of(*segment++);
-    const Range rows = even_part(segment->rows * group, tiles_of(*segment), tile);
-    tasks_.attend_tile(op, segment_for(op, segment - segments_.data()), task / tiles_per_head, rows,
-                       thread_scratch_[worker.index].data());
+    const int tile = task % tiles_per_head;
+    if (tile < first_tile) sequence = first_tile = 0;
+    while (tile >= first_tile + tiles_of(segments_[sequence])) first_tile += tiles_of(segments_[sequence++]);
+    const Segment segment = segment_for(op, sequence);
+    const Range rows = even_part(segment.rows * group, tiles_of(segment), tile - first_tile);
+    tasks_.attend_tile(op, segment, task / tiles_per_head, rows, thread_scratch_[worker.index].data());
   });
 }
 
@@ -175,7 +250,7 @@ void Program::reserve_for_experts(int experts, int count, size_t stride) {
 void Program::multiply_experts(Worker& worker, const MatrixStack& stack, int busy, const Rows* source, Norm norm,
                                size_t stride) {
   const Linear& shape = stack.experts[0];
-  multiply(worker, rows_, busy, shape.panels, tiles_in_a_band(tasks_, shape.inputs), [&](int index) {
+  const auto part = [&](int index) {
     const Assignments::Busy& assigned = assignments_.busy[index];
     Linear part = stack.experts[assigned.expert];
     part.target = {expert_rows_.data() + assigned.first * stride, stride};
@@ -183,12 +258,13 @@ void Program::multiply_experts(Worker& worker, const MatrixStack& stack, int bus
     part.source_rows = source ? &assignments_.row_at[assigned.first] : nullptr;
     part.norm = norm;
     return Product{part, assigned.count, assigned.first};
-  });
+  };
+  multiply(worker, rows_, busy, shape.panels, tiles_in_a_band(tasks_, shape.inputs), part, 0, [](int) {});
 }
 
 int Program::prepare(const Experts& op) {
   reserve_for_experts(op.up->experts.size(), rows_ * op.routing.per_row(), expert_stride(*op.up));
-  for (Scratch& scratch : thread_scratch_) scratch.reserve(2 * op.routing.experts + op.routing.groups);
+  reserve_for_each_thread(2 * op.routing.experts + op.routing.groups);
   return 7;
 }
 

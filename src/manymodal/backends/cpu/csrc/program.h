@@ -4,6 +4,7 @@
 #include <variant>
 #include <vector>
 
+#include "adapters.h"
 #include "experts.h"
 #include "ops.h"
 
@@ -31,14 +32,17 @@ struct BlockTable {
   int stride;
 };
 
-// The parts of Step, in step.py, that attention reads.
+// The parts of Step, in step.py, that the operations read.
 struct Step {
   int sequences;
-  const int *query_starts, *lengths;
+  const int *query_starts, *lengths, *states;
   std::vector<BlockTable> tables;
+  // These are by row, and null if no row has any.
+  const int *seen_ahead, *adapters;
+  const float* const* media;  // the row's embeddings, or null
 };
 
-using Op = std::variant<Linear, AddNormed, Attention, Experts, RoutedLinear>;
+using Op = std::variant<Linear, AddNormed, SigmoidGate, AddMedia, Attention, DeltaNet, Experts, RoutedLinear>;
 
 class Program {
  public:
@@ -58,20 +62,29 @@ class Program {
   void read_segments();
   Segment segment_for(const Attention& op, int sequence) const;
   int rows_for(const Linear& op) const;
-  template <class Part>
-  void multiply(Worker& worker, int rows, int count, int panels, int band_tiles, Part part);
+  bool is_adapted(const Linear& op) const;
+  void project_down(const Linear& op, const AdapterGroup& group, int parts, int part, float* scratch);
+  template <class Part, class Beside>
+  void multiply(Worker& worker, int rows, int count, int panels, int band_tiles, Part part, int tasks_beside, Beside beside);
+  void reserve_for_each_thread(size_t floats);
   void reserve_for_experts(int experts, int count, size_t stride);
   // Each busy expert's product, into `expert_rows_`. With no `source`, that is read too.
   void multiply_experts(Worker& worker, const MatrixStack& stack, int busy, const Rows* source, Norm norm, size_t stride);
   // Each checks its operation against the batch, reserves its memory and returns its number of phases.
   int prepare(const Linear& op);
   int prepare(const AddNormed& op);
+  int prepare(const SigmoidGate& op);
+  int prepare(const AddMedia& op);
   int prepare(const Attention& op);
+  int prepare(const DeltaNet& op);
   int prepare(const Experts& op);
   int prepare(const RoutedLinear& op);
   void execute(const Linear& op, Worker& worker);
   void execute(const AddNormed& op, Worker& worker);
+  void execute(const SigmoidGate& op, Worker& worker);
+  void execute(const AddMedia& op, Worker& worker);
   void execute(const Attention& op, Worker& worker);
+  void execute(const DeltaNet& op, Worker& worker);
   void execute(const Experts& op, Worker& worker);
   void execute(const RoutedLinear& op, Worker& worker);
 
@@ -82,7 +95,9 @@ class Program {
   std::vector<Segment> segments_;
   std::vector<int> segment_of_row_;
   Assignments assignments_;
-  Scratch packed_, expert_rows_;
+  std::vector<AdapterGroup> adapter_groups_;
+  std::vector<const Adapter*> adapter_of_row_;
+  Scratch packed_, expert_rows_, low_rows_;
   std::vector<Scratch> thread_scratch_;
   const void* last_weight_ = nullptr;
   std::unordered_map<const void*, Linear> successors_;  // by weight

@@ -81,6 +81,23 @@ ALWAYS_INLINE void store_some(float* to, int count, Vec v) {
   for (int i = 0; i < count; i++) to[i] = v[i];
 }
 
+// To an aligned place that will not be read soon, without first fetching it. Call finish_streaming() after the last.
+ALWAYS_INLINE void stream(float* to, Vec v) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(to, v);
+#elif defined(__AVX2__)
+  _mm256_stream_ps(to, v);
+#else
+  store(to, v);
+#endif
+}
+
+ALWAYS_INLINE void finish_streaming() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 #if defined(__AVX512BF16__)
 ALWAYS_INLINE void store(Bf16* to, Vec v) {
   const __m256bh rounded = _mm512_cvtneps_pbh(v);
@@ -210,6 +227,7 @@ ALWAYS_INLINE Vec scaled_exp(Vec x, float scale) {
 }
 
 ALWAYS_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp_of(-larger(x, splat(-87.0f)))); }
+ALWAYS_INLINE Vec silu(Vec x) { return x * sigmoid(x); }
 
 }  // namespace
 }  // namespace manymodal
