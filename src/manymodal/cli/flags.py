@@ -82,9 +82,7 @@ def read_flags(
         bool | None,
         Option("--speculation/--no-speculation", help="Guess ahead where a reply repeats earlier text. [default: on]"),
     ] = None,
-    max_model_len: Annotated[
-        str | None, Option(help="The context in tokens, such as 32k. [default: the model's]")
-    ] = None,
+    max_model_len: Annotated[str | None, Option(help="The context, such as 32k. [default: the model's]")] = None,
     max_num_seqs: Annotated[int | None, Option(help="Sequences in one batch. [default: 64]")] = None,
     max_num_queued_reqs: Annotated[
         int | None, Option(help="Requests running or waiting, for each model, before a 429. [default: 1024]")

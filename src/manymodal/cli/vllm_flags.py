@@ -6,7 +6,7 @@ from typing import Any
 
 from manymodal.cli.terminal import CommandError
 
-# These tune vLLM's own machinery, or switch on what is always on here. No reply depends on them.
+# These tune vLLM's own machinery, or switch on what is always on here.
 UNNEEDED_SWITCHES = frozenset(
     f"--{name}"
     for name in """

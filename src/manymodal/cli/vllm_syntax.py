@@ -64,20 +64,22 @@ def _flags_and_values(words: Sequence[str], valued: Collection[str]) -> Iterator
     yield from ((flag, json.dumps(value)) for flag, value in dotted.items())
 
 
+def _is_needless_switch(flag: str) -> bool:
+    switched = re.sub("^--no-", "--", flag)
+    return switched in vllm_flags.UNNEEDED_SWITCHES or (switched != flag and vllm_flags.is_unsupported(switched))
+
+
 def rewrite(words: Sequence[str], ours_with_a_value: Collection[str]) -> Rewritten:
     unneeded_with_a_value = vllm_flags.UNNEEDED_WITH_A_VALUE | vllm_flags.UNNEEDED_WITH_VALUES
     valued = {*ours_with_a_value, *unneeded_with_a_value, *vllm_flags.TRANSLATIONS}
     kept, unneeded = list[str](), list[str]()
     for flag, value in _flags_and_values(words, valued):
-        switch = re.sub("^--no-", "--", flag)
         if flag in vllm_flags.TRANSLATIONS and value is not None:
             ours = vllm_flags.TRANSLATIONS[flag](value)
         elif vllm_flags.is_unsupported(flag):
             vllm_flags.refuse_unless_harmless(flag, value)
             ours = []
-        elif (
-            flag in unneeded_with_a_value or switch in vllm_flags.UNNEEDED_SWITCHES or vllm_flags.is_unsupported(switch)
-        ):
+        elif flag in unneeded_with_a_value or _is_needless_switch(flag):
             ours = []
         else:
             ours = [flag if value is None else f"{flag}={value}"]

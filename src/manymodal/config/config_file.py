@@ -112,13 +112,10 @@ class ConfigFile:
         if node.tag.startswith("!") or re.fullmatch(r"\$\{.*\}", node.value):
             fix = "Variables are not expanded here. Leave the key out, and set its MANYMODAL_ variable"
             raise LoadError(f"{self.locate(place)}: {place[-1] if place else 'the file'}: {fix}.")
-        if (
-            node.tag.endswith(":null") and len(place) == 1 and str(place[0]).endswith("_key")
-        ):  # it would leave the door open
+        if node.tag.endswith(":null") and place in (("api_key",), ("admin_key",)):  # it would leave the door open
             raise LoadError(f"{self.locate(place)}: {place[-1]} is empty. Put a key that starts with # in quotes.")
-        if isinstance(node, yaml.ScalarNode) and (
-            _is_quoted(node) or (node.style and _entry_key(place) == "chat_template")
-        ):
+        assert isinstance(node, yaml.ScalarNode)
+        if _is_quoted(node) or (node.style and _entry_key(place) == "chat_template"):
             return node.value
         if _has_curly_quotes(node.value):
             return node.value[1:-1]

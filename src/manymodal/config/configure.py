@@ -38,7 +38,7 @@ _SHAPES = {
 def load_settings(
     flags: Mapping[str, Any], config_file: Path | None = None, entry_flags: Mapping[str, Mapping[str, Any]] = {}
 ) -> Settings:
-    """A flag that is None was not given. `entry_flags` has the keys that each such flag sets in the one model's entry."""
+    """A flag that is None was not given. `entry_flags` has, by flag, the keys to set in the one model's entry."""
     given = {key: value for key, value in flags.items() if value is not None}
     if "models" in given:
         given["models"] = [parse_entry(text) | {"preload": True} for text in given["models"]]

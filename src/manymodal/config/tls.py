@@ -11,9 +11,7 @@ def check_certificate(certificate: Path | None, key: Path | None) -> None:
     """The server would find a fault in them only once the models had been loaded."""
 
     def refuse_password() -> NoReturn:
-        raise LoadError(
-            f"The key in {key or certificate} is encrypted. Save it with no password: openssl pkey -in FILE"
-        )
+        raise LoadError(f"The key in {key or certificate} is encrypted. Remove its password with openssl pkey.")
 
     if certificate is None:
         if key:
