@@ -27,7 +27,7 @@ from manymodal.families.generation_config import read_generation_config
 from manymodal.families.intake import Intake
 from manymodal.families.prompt_cut import PromptCut
 from manymodal.families.raw_prompt import build_raw
-from manymodal.layers.model import Architecture, MediaEncoder
+from manymodal.layers.model import Architecture, MediaEncoder, Model
 from manymodal.layers.pretrained import load_pretrained
 from manymodal.media.loader import MediaLoader
 from manymodal.parsing.calls.known import FALLBACK
@@ -181,12 +181,25 @@ class Family(BaseFamily[Request, Prompt, Event]):
         loads_its_own = type(self).load_reference is not Family.load_reference
         return self.auto_model_class == "AutoModelForCausalLM" and self.input_kinds == ("text",) and not loads_its_own
 
+    def transformers_architecture(self) -> Architecture | None:
+        """Its decoder on transformers' layers, if they can stand for it."""
+        if not self.is_plain_causal_model:
+            return None
+        # Late, since it brings in much of transformers.
+        from manymodal.layers.transformers_model.architecture import TransformersArchitecture
+
+        return TransformersArchitecture(self.checkpoint, self.context_length)
+
     def missing_encoder_feature(self) -> str | None:
         """What keeps its media encoder off the batched engine, if anything."""
         return None
 
     def load_encoder(self, weights: Weights, backend: Backend) -> MediaEncoder | None:
         return None
+
+    def encoder_for(self, model: Model, weights: Weights, backend: Backend) -> MediaEncoder | None:
+        """Overridden instead of `load_encoder` where the encoder shares something with the loaded decoder."""
+        return self.load_encoder(weights, backend)
 
     def largest_media(self) -> Any:
         """The payload for which its encoder needs the most memory."""

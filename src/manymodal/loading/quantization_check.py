@@ -56,7 +56,7 @@ def check_quantization(family: Family, entry: ModelEntry, device: torch.device) 
     if engine == "vllm" or (engine == "auto" and suits_vllm and family.runs_on_vllm and find_spec("vllm")):
         return  # it knows too many formats, in too many ways, to be asked beforehand
     if not (kind := _unreadable(config)) and engine != "reference":
-        if family.is_plain_causal_model or family.own_architecture():
+        if family.own_architecture() or family.transformers_architecture():
             return
         kind = f"the {family.checkpoint.model_type} architecture with {config['quant_method']} weights"
     kind = kind or f"{config['quant_method']} weights"
