@@ -12,7 +12,7 @@ from bench.results import Results, Run
 from bench.rounds import Choices, Recorder
 from bench.sections import SECTIONS
 from bench.sections.bits import WIDTHS, chart
-from bench.wide_checkpoints import FAMILIES
+from bench.wide_configs import FAMILIES
 from bench.workloads import STANDARD
 
 

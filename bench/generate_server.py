@@ -82,8 +82,12 @@ class TextModel:
         return {"first_token_s": stamps[0], "total_s": stamps[-1], "prompt_tokens": prompt_tokens}
 
 
-class VisionModel(TextModel):
-    """Does the work of Qwen2-VL's processor, which cannot load without torchvision."""
+def _with_picture_slots(messages: list[Json]) -> list[Json]:
+    return [message | {"content": [{"type": "image"}, message["content"][1]]} for message in messages]
+
+
+class QwenVisionModel(TextModel):
+    """Does the work of Qwen's processors, which cannot load without torchvision."""
 
     auto_class = "AutoModelForImageTextToText"
 
@@ -95,11 +99,24 @@ class VisionModel(TextModel):
         processor, pad = self.processor, "<|image_pad|>"
         pictures = processor([_picture(message["content"][0]) for message in messages], return_tensors="pt")
         counts = (pictures["image_grid_thw"].prod(1) // processor.merge_size**2).tolist()
-        turns = [message | {"content": [{"type": "image"}, message["content"][1]]} for message in messages]
+        turns = _with_picture_slots(messages)
         texts = [text.replace(pad, pad * count) for text, count in zip(self._render(turns), counts, strict=True)]
         tokens = self.tokenizer(texts, padding=True, return_tensors="pt")
         kinds = (tokens["input_ids"] == self.model.config.image_token_id).long()
         return {**tokens, **pictures, "mm_token_type_ids": kinds}
+
+
+class GemmaVisionModel(TextModel):
+    auto_class = "AutoModelForImageTextToText"
+
+    def __init__(self, folder: str, dtype: str) -> None:
+        super().__init__(folder, dtype)
+        self.processor = tf.Gemma3Processor(tf.Gemma3ImageProcessorPil.from_pretrained(folder), self.tokenizer)
+
+    def _media_inputs(self, messages: list[Json]) -> Json:
+        pictures = [[_picture(message["content"][0])] for message in messages]
+        texts = self._render(_with_picture_slots(messages))
+        return dict(self.processor(text=texts, images=pictures, padding=True, return_tensors="pt"))
 
 
 class AudioModel(TextModel):
@@ -139,6 +156,7 @@ if __name__ == "__main__":
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
     args = parser.parse_args()
-    kinds = {"qwen2_vl": VisionModel, "qwen2_audio": AudioModel}
+    kinds: dict[str, type[TextModel]] = {"gemma3": GemmaVisionModel, "qwen2_audio": AudioModel}
+    kinds |= dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"), QwenVisionModel)
     kind = kinds.get(tf.AutoConfig.from_pretrained(args.folder).model_type, TextModel)
     serve(kind(args.folder, args.dtype), args.host, args.port)

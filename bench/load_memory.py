@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from bench.wide_checkpoints import CONFIGS, write_checkpoint
+from bench.wide_checkpoints import write_checkpoint
+from bench.wide_configs import CONFIGS
 from tests.support.running import load
 
 _CONFIG = CONFIGS["deepseek-v2-lite"] | {"num_hidden_layers": 5}

@@ -85,9 +85,11 @@ async def document(client: Client) -> Figures:
     return await _ask_twice(client, "document", [user(words(2000) + ASK) for _ in range(3)], "Now give it a title.")
 
 
-async def vision(client: Client, follow_up: str | None = "Which colours are in it?") -> Figures:
+async def vision(
+    client: Client, follow_up: str | None = "Which colours are in it?", size: tuple[int, int] = (512, 384)
+) -> Figures:
     """A new picture, then a follow-up question about it."""
-    openings = [user([picture(), text("Describe this picture.")]) for _ in range(2)]
+    openings = [user([picture(size), text("Describe this picture.")]) for _ in range(2)]
     return await _ask_twice(client, "vision", openings, follow_up)
 
 

@@ -23,13 +23,16 @@ from bench.results import Figures, Run
 from bench.rounds import Contender, Recorder
 from bench.server import Server, Workload
 from bench.tables import JUDGED, Target, number, percent, table
-from bench.wide_checkpoints import CONFIGS, checkpoint
-from tests.support.layouts import tensors_of
+from bench.wide_checkpoints import checkpoint, shapes_of
+from bench.wide_configs import CONFIGS
+from bench.workloads import vision
 
 _PEER, _NARROW_PEER = "transformers", "transformers in bfloat16"
 _USERS, _OUTPUT_TOKENS, _PROMPT_WORDS, _PICTURE, _CLIP_SECONDS = 16, 32, 8, (168, 112), 1
 _SHARE_OF_BANDWIDTH, _READINGS = 0.8, 5
-_MEDIA = {"qwen2-vl-2b": partial(picture, _PICTURE), "qwen2-audio": partial(clip, _CLIP_SECONDS)}
+_PHOTO, _FOLLOW_UP_SHARE = (1280, 960), 0.03
+_WITH_PICTURES = [family for family, config in CONFIGS.items() if "vision_config" in config]
+_MEDIA = dict.fromkeys(_WITH_PICTURES, partial(picture, _PICTURE)) | {"qwen2-audio": partial(clip, _CLIP_SECONDS)}
 RATES = {
     "decode_tok_s": ("one user, decoding", Target("at least", 1.5)),
     "one_tok_s": ("one user, with the prompt", Target("at least", 1.5)),
@@ -81,7 +84,7 @@ def active_bytes(config: Json) -> float:
         config.get("n_routed_experts") or config.get("num_local_experts", 1)
     )
     head = "embed_tokens" if config.get("tie_word_embeddings") else "lm_head"
-    shapes = {name: shape for name, shape in tensors_of(config).items() if "model.layers." in name or head in name}
+    shapes = {name: shape for name, shape in shapes_of(config).items() if "model.layers." in name or head in name}
     return VALUE_BYTES * sum(
         math.prod(shape) * (chosen if ".experts." in name else 1) for name, shape in shapes.items()
     )
@@ -117,7 +120,9 @@ def _line_up(family: str) -> Iterator[Contender]:
         command = [sys.executable, "-m", "bench.generate_server", str(model), dtype]
         return Server(command, model, pytorch_bytes(model, dtype))
 
-    ours = partial(workload, family, through_our_server), partial(_share_of_bandwidth, family)
+    ours: list[Workload] = [partial(workload, family, through_our_server), partial(_share_of_bandwidth, family)]
+    if family in _WITH_PICTURES:
+        ours.append(partial(vision, size=_PHOTO))
     yield serving(OURS, manymodal(model, "--no-speculation"), *ours)
     if PYTORCH_DTYPE != "bfloat16":  # one user's decoding is bound by memory, where even emulated bfloat16 can win
         yield serving(_NARROW_PEER, generate_in("bfloat16"), _decode_only)
@@ -140,7 +145,7 @@ def _best_of_peer(run: Run, family: str, figure: str) -> tuple[float, str]:
 
 
 def report(run: Run) -> str:
-    speeds, reading = [], []
+    speeds, reading, follow_ups = [], [], []
     for family, active in run.facts["active_bytes"].items():
         ours, theirs = (partial(run.median, f"{name}, {family}") for name in (OURS, _PEER))
         for figure, (title, target) in RATES.items():
@@ -151,11 +156,17 @@ def report(run: Run) -> str:
         prompts = " and ".join(f"{side('prompt_tokens'):.0f}" for side in (ours, theirs))
         sizes = map(number, (active / 1e9, ours("read_gb_s"), ours("limit_gb_s")))
         reading.append([family, *sizes, percent(ours("share")), f"at least {_SHARE_OF_BANDWIDTH:.0%}", met, prompts])
+        if family in _WITH_PICTURES:
+            first, second = ours("vision_first_token_ms"), ours("vision_follow_up_ms")
+            met = Target("under", _FOLLOW_UP_SHARE).cells(second / first)[-1]
+            follow_ups.append([family, number(first), number(second), f"{second / first:.1%}", "under 3%", met])
+    waits = [f"A {_PHOTO[0]} x {_PHOTO[1]} picture", "First token, ms", "A follow-up's", "Share", "Target", "Met"]
     headings = ["Active weights, GB", "Read, GB/s", "Limit, GB/s", "Share", "Target", "Met", "Both prompts, tokens"]
     return "\n\n".join(
         [
             table(["Family", "Tokens a second", OURS, _PEER, "Its type", *JUDGED], speeds),
             table(["One user's decoding", *headings], reading),
+            *([table(waits, follow_ups)] if follow_ups else []),
             f"Every reply is {_OUTPUT_TOKENS} tokens. A request carries a {_PICTURE[0]} x {_PICTURE[1]} picture or a "
             f"{_CLIP_SECONDS} s clip where the family takes one.",
         ]

@@ -13,7 +13,8 @@ from bench.prompts import Json, picture, text, user, words
 from bench.results import Figures, Run
 from bench.rounds import Contender, Recorder
 from bench.tables import number, table
-from bench.wide_checkpoints import CONFIGS, write_checkpoint
+from bench.wide_checkpoints import write_checkpoint
+from bench.wide_configs import CONFIGS
 from tests.support.published import write_glm_tokenizer
 from tests.support.real_sizes import COGAGENT
 

@@ -7,7 +7,8 @@ from bench.results import Run
 from bench.rounds import Recorder
 from bench.sections.families import RATES, through_our_server, workload
 from bench.tables import JUDGED, Target, number, table
-from bench.wide_checkpoints import LLAMA, checkpoint
+from bench.wide_checkpoints import checkpoint
+from bench.wide_configs import LLAMA
 
 _THEIRS, _OURS = "transformers' layers", "our layers"
 
