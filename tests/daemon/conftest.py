@@ -1,4 +1,5 @@
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -26,3 +27,15 @@ def loads(monkeypatch):
 
     monkeypatch.setattr(ChatLoader, "_batched", watched)
     return seen
+
+
+@pytest.fixture(scope="session")
+def loras(tiny_text, tmp_path_factory):
+    """Two adapters of one size for `tiny_text`, each with its folder and PEFT's model."""
+    from tests.support.adapters import trained
+
+    folders = {name: tmp_path_factory.mktemp(name) for name in ("sql", "poet")}
+    return {
+        name: SimpleNamespace(folder=folder, model=trained(tiny_text, folder, seed=seed, r=16))
+        for seed, (name, folder) in enumerate(folders.items())
+    }

@@ -20,6 +20,8 @@ def announce(catalog: Catalog, port: int) -> None:
         engine = hosted.model.engine if hosted.model else None
         state = f"engine {engine.name}, {engine.description}" if engine else "loads at its first request"
         lines += [f"  {hosted.name}", f"    {'failed to load, as logged above' if hosted.last_error else state}"]
+        for adapter in hosted.adapters.values():
+            lines += [f"    adapter {adapter.name}{': failed to load, as logged above' if adapter.last_error else ''}"]
 
     page = url.removesuffix("v1")
     print("\n".join([*lines, "", f"Open {page} in a browser, or try:", "", *_examples(catalog, url), ""]), flush=True)

@@ -13,7 +13,6 @@ from manymodal.cluster.entries import cluster_entries
 from manymodal.cluster.local_ray import keep_ray_local, quiet_home
 from manymodal.config.settings import Settings
 from manymodal.core.errors import LoadError
-from manymodal.core.model_name import found_in
 from manymodal.server.logs import log_beside_others
 
 log = logging.getLogger(__name__)
@@ -29,8 +28,7 @@ def run_cluster(settings: Settings, address: str | None) -> None:
         with bind(settings.host, port) as probe:
             port = probe.getsockname()[1]
     for entry in settings.models:  # replicas do not run in this folder
-        if found := found_in(Path.cwd(), entry.model):
-            entry.name, entry.model = entry.served_name, found
+        entry.resolve_paths(Path.cwd())
     if settings.response_store_file:
         settings.response_store_file = settings.response_store_file.absolute()
     if address is None:

@@ -16,7 +16,7 @@ from manymodal.core.errors import ApiError, Conflict, EngineUnavailable
 from manymodal.core.tasks import TaskRequest, WrongModel
 from manymodal.loading.source import ModelSource
 from manymodal.serving.catalog import Catalog
-from manymodal.serving.hosted import HostedModel
+from manymodal.serving.hosted import Hosted, HostedModel
 from manymodal.serving.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -28,17 +28,21 @@ _ATTEMPTS = 3
 class ClusterCatalog(Catalog):
     """Tokenizers and descriptions are read here, as on one host. Weights are Ray's business."""
 
+    why_fixed = "On a cluster the catalog is Ray's deployment, so it cannot change here. Edit the config and redeploy."
+
     def __init__(self, settings: Settings, handles: Mapping[str, DeploymentHandle]) -> None:  # type: ignore[type-arg]
         super().__init__([ModelSource(entry, settings) for entry in settings.models], settings)
         self._handles = handles
 
-    async def run(self, hosted: HostedModel, requests: Sequence[TaskRequest]) -> AsyncGenerator[Progress, None]:
+    async def run(self, hosted: Hosted, requests: Sequence[TaskRequest]) -> AsyncGenerator[Progress, None]:
         task, has_begun = requests[0].task, False
-        if (known := hosted.known_description()) and task not in known.tasks:
+        if (known := hosted.base.known_description()) and task not in known.tasks:
             raise await self._wrong_model(hosted, known.tasks, task)
+        handle, prefix = self._handles[hosted.base.name], prefix_of(requests[0])
         for _ in range(_ATTEMPTS):
-            response = (
-                self._handles[hosted.name].options(stream=True).run.remote(requests, prefix=prefix_of(requests[0]))
+            # Adapters share no cached prefixes, so each one's may as well go to a replica of its own.
+            response = handle.options(stream=True).run.remote(
+                hosted.name, requests, prefix=prefix and hosted.name + prefix
             )
             try:
                 while items := await self._next(hosted, response, patient=has_begun):
@@ -59,7 +63,7 @@ class ClusterCatalog(Catalog):
                 response.cancel()
         raise EngineUnavailable(f"The replica of {hosted.name} that had this request has died. Ray is replacing it.")
 
-    async def _next(self, hosted: HostedModel, response: Any, *, patient: bool) -> list[Progress | ApiError]:
+    async def _next(self, hosted: Hosted, response: Any, *, patient: bool) -> list[Progress | ApiError]:
         seconds = self.settings.load_timeout
         try:
             async with asyncio.timeout(None if patient else seconds):
@@ -67,14 +71,14 @@ class ClusterCatalog(Catalog):
         except TimeoutError:
             raise EngineUnavailable(f"{hosted.name} has no replica after {seconds:g} s (--load-timeout).") from None
 
-    async def load(self, hosted: HostedModel) -> None:
+    async def load(self, hosted: Hosted) -> None:
         try:
-            await asyncio.wait_for(self._handles[hosted.name].wake.remote(), self.settings.load_timeout)
+            await asyncio.wait_for(self._handles[hosted.base.name].wake.remote(), self.settings.load_timeout)
         except (TimeoutError, RayError, RayServeException) as error:
             raise EngineUnavailable(f"{hosted.name} has no replica: {type(error).__name__}.") from error
         await self._read_status()
 
-    async def unload(self, hosted: HostedModel) -> None:
+    async def unload(self, hosted: Hosted) -> None:
         raise Conflict("On a cluster Ray unloads models. Give this one 'replicas: 0' and an idle_timeout.", "model")
 
     def must_be_loaded(self, hosted: HostedModel) -> bool:
@@ -99,3 +103,5 @@ class ClusterCatalog(Catalog):
             hosted.replicas = counts.get("RUNNING", 0)
             hosted.state = "loaded" if hosted.replicas else "loading" if counts.get("STARTING") else "unloaded"
             hosted.last_error = status.message[-500:] if status.status in ("UNHEALTHY", "DEPLOY_FAILED") else None
+            for adapter in hosted.adapters.values():  # each replica attaches it when it is needed
+                adapter.state = hosted.state

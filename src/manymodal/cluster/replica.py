@@ -21,7 +21,7 @@ class Replica:
         self._catalog = Catalog([ModelSource(entry.model_copy(update={"pinned": True}), settings)], settings)
         self._hosted = self._catalog.default
         if not await self._catalog.preload():
-            raise LoadError(self._hosted.last_error)
+            raise LoadError(next(hosted.last_error for hosted in self._catalog.served if hosted.last_error))
         self._maintenance = asyncio.create_task(self._catalog.maintain())
 
     async def check_health(self) -> None:
@@ -33,11 +33,11 @@ class Replica:
         """A call that makes Ray scale up from none."""
 
     async def run(
-        self, requests: Sequence[TaskRequest], *, prefix: str
+        self, name: str, requests: Sequence[TaskRequest], *, prefix: str
     ) -> AsyncGenerator[list[Progress | ApiError], None]:
         """All that is ready goes in one message, since messages are dear. `prefix` is for routing."""
         ready: asyncio.Queue[Progress | ApiError | None] = asyncio.Queue()
-        work = asyncio.create_task(self._produce(requests, ready))
+        work = asyncio.create_task(self._produce(name, requests, ready))
         try:
             while True:
                 items = [await ready.get(), *(ready.get_nowait() for _ in range(ready.qsize()))]
@@ -48,9 +48,11 @@ class Replica:
         finally:
             work.cancel()
 
-    async def _produce(self, requests: Sequence[TaskRequest], ready: asyncio.Queue[Progress | ApiError | None]) -> None:
+    async def _produce(
+        self, name: str, requests: Sequence[TaskRequest], ready: asyncio.Queue[Progress | ApiError | None]
+    ) -> None:
         try:
-            async with aclosing(self._catalog.run(self._hosted, requests)) as progress:
+            async with aclosing(self._catalog.run(self._catalog.find(name), requests)) as progress:
                 async for step in progress:
                     ready.put_nowait(step)
         except ApiError as error:

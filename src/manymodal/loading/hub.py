@@ -22,6 +22,7 @@ from manymodal.loading.gguf import origin as gguf_origin
 from manymodal.loading.gguf.file_names import is_gguf, matching, names_in
 from manymodal.loading.gguf.origin import NoRange
 from manymodal.loading.hub_history import History, is_commit
+from manymodal.loading.hub_progress import counted
 from manymodal.loading.hub_retries import with_retries
 
 log = logging.getLogger(__name__)
@@ -121,11 +122,6 @@ class Origin:
 
             return checkpoint_of(gguf)
         checkpoint = Checkpoint(self.folder or self._download(_CONFIG_FILES if config_only else _DESCRIPTION_FILES))
-        if (checkpoint.folder / "adapter_config.json").is_file():
-            raise LoadError(
-                "It holds a LoRA adapter (adapter_config.json), and adapters are not applied. Merge it into its base "
-                "with PEFT's merge_and_unload, or to serve the base alone, move the adapter's files away."
-            )
         if not config_only:
             self._at(checkpoint)._fetch_from_modules(checkpoint, "config.json")
             self._at(checkpoint)._fetch_named_templates()
@@ -162,9 +158,14 @@ class Origin:
         headers = build_hf_headers(token=self.token) | {"Range": f"bytes={offset}-{offset + count - 1}"}
         url, patience = hf_hub_url(self._place, name, revision=self.revision), constants.HF_HUB_DOWNLOAD_TIMEOUT
         try:
-            with http_stream_backoff("GET", url, headers=headers, timeout=patience) as reply:
+            with (
+                counted(self.model) as tally,
+                http_stream_backoff("GET", url, headers=headers, timeout=patience) as reply,
+            ):
                 if reply.status_code == HTTPStatus.PARTIAL_CONTENT:
-                    return bytearray(reply.read()), int(reply.headers["Content-Range"].rpartition("/")[2])
+                    tally.add(total=count)
+                    tally.add(written=len(part := bytearray(reply.read())))
+                    return part, int(reply.headers["Content-Range"].rpartition("/")[2])
         except Exception as error:
             raise NoRange(f"Reading part of {name} failed: {error}.") from error
         raise NoRange(f"The hub answered {reply.status_code} when asked for part of {name}.")
@@ -282,14 +283,16 @@ class Origin:
 
     def _from_hugging_face(self, patterns: list[str], ignored: str | None) -> str:
         def download() -> str:
-            return snapshot_download(
-                self._place,
-                revision=self.revision,
-                token=self.token,
-                local_files_only=self.offline,
-                allow_patterns=patterns,
-                ignore_patterns=ignored,
-            )
+            with counted(self.model) as tally:
+                return snapshot_download(
+                    self._place,
+                    revision=self.revision,
+                    token=self.token,
+                    local_files_only=self.offline,
+                    allow_patterns=patterns,
+                    ignore_patterns=ignored,
+                    tqdm_class=tally.hugging_face_bar(),
+                )
 
         history = History(self._place, self.revision)
         history.note()
@@ -298,13 +301,15 @@ class Origin:
         return folder
 
     def _from_modelscope(self, patterns: list[str], ignored: str | None) -> str:
-        return _modelscope().snapshot_download(
-            self._place,
-            revision=self.revision,
-            local_files_only=self.offline,
-            allow_patterns=patterns,
-            ignore_patterns=ignored,
-        )
+        with counted(self.model) as tally:
+            return _modelscope().snapshot_download(
+                self._place,
+                revision=self.revision,
+                local_files_only=self.offline,
+                allow_patterns=patterns,
+                ignore_patterns=ignored,
+                progress_callbacks=[tally.modelscope_callback()],
+            )
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, HFValidationError):

@@ -20,7 +20,7 @@ from manymodal.server.notice_headers import notice_headers
 from manymodal.server.outbox import Outbox, encode, written
 from manymodal.server.records import record_of
 from manymodal.serving.catalog import Catalog
-from manymodal.serving.hosted import HostedModel
+from manymodal.serving.hosted import Hosted
 from manymodal.serving.progress import Accepted, Produced, Started
 
 PING_SECONDS = 10
@@ -36,7 +36,7 @@ class GenerationResponse(Response):
     def __init__(
         self,
         catalog: Catalog,
-        hosted: HostedModel,
+        hosted: Hosted,
         requests: Sequence[TaskRequest],
         reply: ReplyTo[Any],
         *,

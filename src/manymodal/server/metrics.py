@@ -1,6 +1,7 @@
 """Prometheus metrics. Labels hold only routes, codes and names that the operator chose."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
@@ -10,7 +11,7 @@ from prometheus_client.registry import Collector
 from manymodal.core.engine import EngineLoad
 from manymodal.server.records import Record
 from manymodal.serving.catalog import Catalog
-from manymodal.serving.hosted import HostedModel
+from manymodal.serving.hosted import Hosted, HostedModel
 
 _WAITS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _STEPS = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
@@ -26,10 +27,13 @@ _GAUGES = {
 }
 
 
-def _gauges(hosted: HostedModel) -> tuple[float, ...]:
-    load = hosted.model.engine.load() if hosted.model else EngineLoad()
-    memory = hosted.footprint.total if hosted.plan and hosted.state != "unloaded" else 0
-    return (hosted.state == "loaded", memory, hosted.requests_in_flight, len(hosted.waiters), *load)
+def _gauges(hosted: Hosted) -> tuple[float, ...]:
+    """Each request counts once, under the name that it asked for. An adapter's sequences are its base's."""
+    load, in_flight = EngineLoad(), hosted.requests_in_flight
+    if isinstance(hosted, HostedModel):
+        load = hosted.model.engine.load() if hosted.model else load
+        in_flight -= sum(adapter.requests_in_flight for adapter in hosted.adapters.values())
+    return (hosted.state == "loaded", hosted.memory, in_flight, len(hosted.waiters), *load)
 
 
 class _ModelStates(Collector):
@@ -41,9 +45,14 @@ class _ModelStates(Collector):
         loads = CounterMetricFamily("manymodal_model_loads", "Loads, by outcome.", labels=["model", "outcome"])
         unloads = CounterMetricFamily("manymodal_model_unloads", "Unloads, by reason.", labels=["model", "reason"])
         seconds = CounterMetricFamily("manymodal_model_load_seconds", "Time spent loading weights.", labels=["model"])
-        for hosted in self._catalog:
-            for gauge, value in zip(gauges, _gauges(hosted), strict=True):
-                gauge.add_metric([hosted.name], value)
+        by_name = defaultdict(list)  # an entry that was replaced may still be finishing its requests
+        for hosted in dict.fromkeys((*self._catalog.served, *self._catalog.residency.active)):
+            by_name[hosted.name].append(_gauges(hosted))
+        for name, rows in by_name.items():
+            is_loaded, *amounts = map(sum, zip(*rows, strict=True))
+            for gauge, value in zip(gauges, (min(is_loaded, 1), *amounts), strict=True):
+                gauge.add_metric([name], value)
+        for hosted in self._catalog.served:
             for outcome in ("ok", "failed"):
                 loads.add_metric([hosted.name, outcome], hosted.loads[outcome])
             for reason in ("evicted", "idle", "admin", "died"):
@@ -74,7 +83,7 @@ class Metrics:
         self._first_token = histogram("time_to_first_token", "From arrival, with queueing and loading.", _WAITS)
         self._per_token = histogram("time_per_output_token", "A request's mean, after its first token.", _STEPS)
         self._duration = histogram("request_duration", "Of requests that generated anything.", _WAITS)
-        for hosted in catalog:
+        for hosted in catalog.served:
             for metric in (*self._usage.values(), self._first_token, self._per_token, self._duration):
                 metric.labels(hosted.name)
 

@@ -15,16 +15,18 @@ class StallWatch:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._patience = max(hosted.entry.stall_timeout for hosted in catalog)
         self.has_fired = False
 
     def check(self) -> bool:
         """Call every second on the event loop. True if the server is to drain and exit."""
-        for hosted in self._catalog:
+        settings, in_memory = self._catalog.settings, self._catalog.residency.models
+        for hosted in in_memory:
             if hosted.model and (stall := hosted.model.engine.stall()):
                 log.critical("%s: %s Exiting, so as to be restarted (--exit-on-stall).", hosted.name, stall)
-                self.has_fired, self._patience = True, self._catalog.settings.drain_timeout
-        faulthandler.dump_traceback_later(self._patience + _MARGIN_SECONDS, exit=True)
+                self.has_fired = True
+        longest = max((s.entry.stall_timeout for s in (*self._catalog, *in_memory)), default=settings.stall_timeout)
+        patience = settings.drain_timeout if self.has_fired else longest
+        faulthandler.dump_traceback_later(patience + _MARGIN_SECONDS, exit=True)
         return self.has_fired
 
     def stop(self) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+from manymodal.core.adapter import Adapter
 from manymodal.core.embedding import EmbeddingRequest
 from manymodal.core.notices import Notice
 from manymodal.core.prompt import Prompt
@@ -88,6 +89,10 @@ def notices_of(choices: Sequence[Choice]) -> tuple[Notice, ...]:
     return tuple(
         dict.fromkeys(notice for prompt, sampling in choices for notice in (*prompt.notices, *sampling.notices))
     )
+
+
+def with_adapter(choices: Sequence[Choice], adapter: Adapter) -> list[Choice]:
+    return [(prompt, replace(sampling, adapter=adapter)) for prompt, sampling in choices]
 
 
 async def stream(

@@ -1,62 +1,59 @@
-"""Decides which models are in memory.
+"""Decides which models and adapters are in memory.
 
 There are no locks. After every change, `_settle` looks at the whole state and starts what can start. Loads get room in
-the order that they were asked for, a model that must make way takes no new requests, and a model that has just loaded
-serves all who waited for it before it can be told to go. So everybody's turn comes.
+the order that they were asked for, one that must make way takes no new requests, and one that has just loaded serves
+all who waited for it before it can be told to go. A request that waits holds nothing. So everybody's turn comes.
 """
 
 import asyncio
-import logging
 import time
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
-from manymodal.config.units import show_size
-from manymodal.core.errors import EngineUnavailable, InsufficientMemory, LoadError
-from manymodal.loading import hardware
-from manymodal.loading.source import LoadedModel
-from manymodal.serving.background import Work
-from manymodal.serving.hosted import HostedModel
+from manymodal.config.settings import Settings
+from manymodal.core.errors import EngineUnavailable
+from manymodal.serving.hosted import Hosted, HostedAdapter, HostedModel
+from manymodal.serving.moves import Moves, fail, grant
+from manymodal.serving.resident import Lent
+from manymodal.serving.room import Room
 
-log = logging.getLogger(__name__)
-
-_EVICTED = "evicted"
 _SHUT_DOWN = "The server has been shut down."
 
 
-def _eagerness_to_go(hosted: HostedModel) -> tuple[int, float]:
-    if hosted.state == "unloading" or hosted.leave_for:
-        return 0, 0
-    if hosted.state == "loading":
-        return 3, 0
-    # A busy model is rated by when it last took a request, which stands still once it has been chosen.
-    return (2, hosted.last_started) if hosted.users else (1, hosted.last_finished)
+def _is_wanted(hosted: Hosted) -> bool:
+    return bool(hosted.waiters) or (isinstance(hosted, HostedModel) and hosted.comes_back and not hosted.is_retired)
 
 
 class Residency:
-    def __init__(self, models: Sequence[HostedModel], most_loaded: int | None) -> None:
-        self._models = models
-        self._most_loaded = most_loaded or len(models)
-        self._tasks: set[asyncio.Task[None]] = set()
+    def __init__(self, settings: Settings) -> None:
+        self.active: list[Hosted] = []  # those that are in memory or waited for, whether or not they are in the catalog
+        self._room = Room(self.active, settings)
+        self._moves = Moves(self.active, self._settle)
         self._closed = False
 
+    @property
+    def models(self) -> list[HostedModel]:
+        return [hosted for hosted in self.active if isinstance(hosted, HostedModel)]
+
     @asynccontextmanager
-    async def lease(self, hosted: HostedModel, patience: float | None) -> AsyncIterator[LoadedModel]:
-        """The model, loaded if need be, and kept until the block ends."""
-        granted: asyncio.Future[LoadedModel] = asyncio.get_running_loop().create_future()
+    async def lease(self, hosted: Hosted, patience: float | None) -> AsyncIterator[Lent]:
+        """The model, with the adapter if it is one, loaded if need be and kept until the block ends."""
+        granted: asyncio.Future[Lent] = asyncio.get_running_loop().create_future()
         try:
             await self._wait_for(hosted, granted, patience)
             yield granted.result()
         finally:
             hosted.waiters.pop(granted, None)
             if granted.done() and not granted.cancelled() and not granted.exception():
-                hosted.users -= 1
-                hosted.last_finished = time.monotonic()
+                for used in {hosted, hosted.base}:
+                    used.users -= 1
+                    used.last_finished = time.monotonic()
+            if isinstance(hosted, HostedAdapter):
+                hosted.let_go()
             self._settle()
 
-    async def unload(self, hosted: HostedModel, deadline: float) -> None:
-        """Its running requests have until the deadline. Those that come meanwhile load it again."""
+    async def unload(self, hosted: Hosted, deadline: float) -> None:
+        """A model's running requests have until the deadline, and an adapter's finish. Later ones load it again."""
         while hosted.state == "loading":
             await asyncio.sleep(0.02)
         if hosted.state == "unloaded":
@@ -66,17 +63,17 @@ class Residency:
             hosted.leave_for = "admin"
             self._settle()
         while hosted.unloads.total() == unloads and not self._closed:
-            if hosted.state == "loaded" and time.monotonic() > give_up:
-                self._start_unloading(hosted, "admin")
+            if hosted is hosted.base and hosted.state == "loaded" and time.monotonic() > give_up:
+                self._moves.unload(hosted, "admin")
             await asyncio.sleep(0.02)
 
-    def has_room_for(self, hosted: HostedModel) -> bool:
-        return self._victims_for(hosted) == []
+    def has_room_for(self, hosted: Hosted) -> bool:
+        return hosted.state != "unloaded" or self._room.victims_for(hosted) == []
 
     def tidy(self) -> None:
-        """Unload what has been idle too long, and replace workers that have died."""
-        for hosted in self._models:
-            timeout = None if hosted.entry.pinned or hosted.requests_in_flight else hosted.entry.idle_timeout
+        """Unload what has been idle too long or has left the catalog, and replace workers that have died."""
+        for hosted in self.models:
+            timeout = None if hosted.is_pinned or hosted.requests_in_flight else hosted.entry.idle_timeout
             if (
                 hosted.state == "loaded"
                 and timeout
@@ -88,145 +85,75 @@ class Residency:
 
     def close(self) -> None:
         self._closed = True
-        for hosted in self._models:
-            self._refuse_waiters(hosted, EngineUnavailable(_SHUT_DOWN))
-            if hosted.model:
+        for hosted in self.active:
+            hosted.refuse_waiters(EngineUnavailable(_SHUT_DOWN))
+            if isinstance(hosted, HostedModel) and hosted.model:
                 hosted.model.engine.close()
 
-    async def _wait_for(
-        self, hosted: HostedModel, granted: asyncio.Future[LoadedModel], patience: float | None
-    ) -> None:
+    async def _wait_for(self, hosted: Hosted, granted: asyncio.Future[Lent], patience: float | None) -> None:
+        base = hosted.base
         try:
             async with asyncio.timeout(patience):
-                if hosted.state == "unloaded" and not hosted.waiters:
-                    await hosted.make_plan()
+                await hosted.make_plan()
                 if self._closed:
                     raise EngineUnavailable(_SHUT_DOWN)
                 hosted.waiters[granted] = time.monotonic()
-                self._settle()
+                self._settle(hosted)
                 await granted
         except TimeoutError:
-            cause = (
-                "still loading"
-                if hosted.state == "loading" or not hosted.plan
-                else "waiting for a busy model to make way"
-            )
+            cause = "waiting for a busy model to make way"
+            if hosted.download or base.download:
+                cause = "still downloading"
+            elif "loading" in (hosted.state, base.state) or granted not in hosted.waiters:
+                cause = "still loading"
             raise EngineUnavailable(f"{hosted.name} is {cause} after {patience:g} s (--load-timeout).") from None
 
-    def _settle(self) -> None:
+    def _settle(self, newcomer: Hosted | None = None) -> None:
         if self._closed:
             return
-        for hosted in self._models:
-            if hosted.state == "loaded" and hosted.model and not hosted.model.engine.is_alive:
-                hosted.recovering = True
-                self._start_unloading(hosted, "died")
+        if newcomer and newcomer not in self.active:
+            self.active.append(newcomer)
+        for model in self.models:
+            if model.state == "loaded" and model.model and not model.model.engine.is_alive:
+                model.recovering = model.comes_back = True
+                self._moves.unload(model, "died")
         victims = self._start_loads()
-        for hosted in self._models:
-            reason = hosted.leave_for or (_EVICTED if hosted in victims else None)
-            if hosted.state == "loaded" and not reason:
-                self._grant(hosted)
-            elif hosted.state == "loaded" and reason and not hosted.users:
-                self._start_unloading(hosted, reason)
+        for hosted in [hosted for hosted in self.active if hosted.waiters or not hosted.users]:
+            if hosted.state != "loaded":
+                continue
+            if reason := self._reason_to_go(hosted, victims):
+                if not hosted.users:
+                    hosted.base.comes_back |= hosted.is_pinned
+                    self._moves.unload(hosted, reason)
+            elif hosted.waiters and not self._reason_to_go(hosted.base, victims):
+                grant(hosted)
+        for hosted in [hosted for hosted in self.active if hosted.state == "unloaded" and not _is_wanted(hosted)]:
+            self.active.remove(hosted)
+            if isinstance(hosted, HostedAdapter):
+                hosted.let_go()
 
-    def _start_loads(self) -> list[HostedModel]:
-        """Returns the models that must go before the next one can start."""
-        wanted = [
-            hosted for hosted in self._models if hosted.state == "unloaded" and (hosted.waiters or hosted.recovering)
-        ]
-        for hosted in sorted(wanted, key=lambda hosted: min(hosted.waiters.values(), default=0)):
-            victims = self._victims_for(hosted)
+    def _reason_to_go(self, hosted: Hosted, victims: list[Hosted]) -> str | None:
+        if hosted.leave_for or not hosted.is_retired:
+            return hosted.leave_for or ("evicted" if hosted in victims else None)
+        # It gets no new requests, so it can stay for those it has, unless they are themselves waiting for room.
+        held_up = sum(len(a.waiters) for a in self.active if a.base is hosted and a.state == "unloaded")
+        return None if hosted.waiters or hosted.requests_in_flight > held_up * (hosted in victims) else "admin"
+
+    def _start_loads(self) -> list[Hosted]:
+        """Returns those that must go before the next one can start. Retired ones come before their successors."""
+        wanted = [hosted for hosted in self.active if hosted.state == "unloaded" and _is_wanted(hosted)]
+        for hosted in sorted(wanted, key=lambda s: (not s.is_retired, min(s.waiters.values(), default=0))):
+            base = hosted.base
+            if hosted.state != "unloaded" or base.state == "unloading" or base.leave_for:
+                continue
+            victims = self._room.victims_for(hosted)
             if victims:
                 return victims
             if victims is None:
-                self._fail(hosted, self._no_room_beside_pinned(hosted))
-            else:
-                hosted.state = "loading"
-                self._spawn(self._load(hosted))
+                fail(hosted, self._room.refusal(hosted))
+                continue
+            if base.state == "unloaded":
+                base.footprint = self._room.footprint_of(base)
+                self.active += [] if base in self.active else [base]
+            self._moves.load(hosted)
         return []
-
-    def _victims_for(self, hosted: HostedModel) -> list[HostedModel] | None:
-        """None if even all of them would not be enough."""
-        need, staying = hosted.footprint, [other for other in self._models if other.state != "unloaded"]
-        candidates = sorted((s for s in staying if not s.entry.pinned or s.state == "unloading"), key=_eagerness_to_go)
-        victims: list[HostedModel] = []
-        while True:
-            used = sum(other.footprint.total for other in staying if other.footprint.device == need.device)
-            too_big = used + need.total > need.budget
-            if not too_big and len(staying) < self._most_loaded:
-                return victims
-            useful = (s for s in candidates if s in staying and (s.footprint.device == need.device or not too_big))
-            if (victim := next(useful, None)) is None:
-                return None
-            staying.remove(victim)
-            victims.append(victim)
-
-    def _no_room_beside_pinned(self, hosted: HostedModel) -> LoadError:
-        pinned = [other for other in self._models if other.entry.pinned and other.state != "unloaded"]
-        need = hosted.footprint
-        held = ", ".join(f"{other.name} ({show_size(other.footprint.total)})" for other in pinned)
-        return InsufficientMemory(
-            f"{hosted.name} needs {show_size(need.total)} of a budget of {show_size(need.budget)}, "
-            f"and does not fit beside the pinned {held}. Raise --memory-budget, or pin less."
-        )
-
-    def _grant(self, hosted: HostedModel) -> None:
-        assert hosted.model
-        for waiter in hosted.waiters:
-            if not waiter.done():
-                waiter.set_result(hosted.model)
-                hosted.users += 1
-                hosted.last_started = time.monotonic()
-        hosted.waiters.clear()
-
-    def _fail(self, hosted: HostedModel, error: LoadError) -> None:
-        hosted.state, hosted.recovering = "unloaded", False
-        hosted.note_failure(error)
-        self._refuse_waiters(hosted, error)
-
-    def _refuse_waiters(self, hosted: HostedModel, error: Exception) -> None:
-        for waiter in hosted.waiters:
-            if not waiter.done():
-                waiter.set_exception(error)
-        hosted.waiters.clear()
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-
-    async def _load(self, hosted: HostedModel) -> None:
-        assert hosted.plan
-        plan, start = hosted.plan, time.monotonic()
-        try:
-            hosted.model = await Work(lambda: hosted.source.load(plan)).result()
-        except LoadError as error:
-            await Work(hardware.release_memory).result()
-            self._fail(hosted, error)
-        else:
-            hosted.state, hosted.recovering, hosted.last_error = "loaded", False, None
-            hosted.last_finished = time.monotonic()
-            hosted.loads["ok"] += 1
-            hosted.load_seconds += (seconds := hosted.last_finished - start)
-            engine = hosted.model.engine
-            log.info("Loaded %s in %.1f s: engine %s, %s.", hosted.name, seconds, engine.name, engine.description)
-            self._grant(hosted)
-        self._settle()
-
-    def _start_unloading(self, hosted: HostedModel, reason: str) -> None:
-        assert hosted.model
-        model, hosted.model, hosted.state, hosted.leave_for = hosted.model, None, "unloading", None
-
-        def release() -> None:
-            model.engine.close("The model was unloaded before this request had finished (--drain-timeout).")
-            model.family.drop_caches()
-            hardware.release_memory()
-
-        async def unload() -> None:
-            try:
-                await Work(release).result()
-            finally:
-                hosted.state = "unloaded"
-                hosted.unloads[reason] += 1
-                log.info("Unloaded %s: %s.", hosted.name, reason)
-                self._settle()
-
-        self._spawn(unload())

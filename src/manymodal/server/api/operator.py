@@ -7,24 +7,30 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from manymodal.core.errors import Conflict, EngineUnavailable
 from manymodal.dialects.reply import Json
 from manymodal.server.api.shared import catalog_of, find_model
-from manymodal.serving.hosted import HostedModel
+from manymodal.serving.hosted import Hosted
 
 router = APIRouter()
 
 
-def _status(hosted: HostedModel) -> Json:
-    resident, engine = hosted.plan and hosted.state != "unloaded", hosted.model.engine if hosted.model else None
-    return {
-        "id": hosted.name,
-        "aliases": hosted.entry.aliases,
-        "state": hosted.state,
-        "pinned": hosted.entry.pinned,
-        "engine": engine.name if engine else None,
-        "weights_bytes": hosted.footprint.weights if resident else 0,
-        "kv_cache_bytes": hosted.footprint.cache if resident else 0,
-        "requests_in_flight": hosted.requests_in_flight,
-        "error": hosted.fault() or hosted.last_error,
-    } | ({} if hosted.replicas is None else {"replicas": hosted.replicas})
+def status_of(hosted: Hosted) -> Json:
+    base, download = hosted.base, hosted.download
+    cache = base.footprint.cache if hosted is base and hosted.memory else 0
+    return (
+        {
+            "id": hosted.name,
+            "parent": None if hosted is base else base.name,
+            "aliases": base.entry.aliases if hosted is base else [],
+            "state": "downloading" if download else hosted.state,
+            "pinned": hosted.is_pinned,
+            "engine": base.model.engine.name if base.model else None,
+            "weights_bytes": base.footprint.weights if hosted is base and hosted.memory else hosted.memory,
+            "kv_cache_bytes": cache,
+            "requests_in_flight": hosted.requests_in_flight,
+            "error": base.fault() or hosted.last_error,
+        }
+        | ({"download": download._asdict()} if download else {})
+        | ({} if base.replicas is None else {"replicas": base.replicas})
+    )
 
 
 @router.get("/health")
@@ -53,20 +59,21 @@ async def metrics(request: Request) -> Response:
 
 @router.get("/admin/models")
 async def model_states(request: Request) -> Json:
-    return {"object": "list", "data": [_status(hosted) for hosted in catalog_of(request)]}
+    pending = [status_of(hosted) | {"pending": True} for hosted in catalog_of(request).pending]
+    return {"object": "list", "data": [*map(status_of, catalog_of(request).served), *pending]}
 
 
 @router.post("/admin/models/{name:path}/load")
 async def load_model(request: Request, name: str) -> Json:
     hosted = find_model(request, name)
     await catalog_of(request).load(hosted)
-    return _status(hosted)
+    return status_of(hosted)
 
 
 @router.post("/admin/models/{name:path}/unload")
 async def unload_model(request: Request, name: str) -> Json:
     hosted = find_model(request, name)
-    if hosted.entry.pinned:
+    if hosted.is_pinned:
         raise Conflict(f"{hosted.name} is pinned, so it stays loaded.", "model")
     await catalog_of(request).unload(hosted)
-    return _status(hosted)
+    return status_of(hosted)
