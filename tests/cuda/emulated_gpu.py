@@ -19,6 +19,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from manymodal.backends.cuda.kernels import common
 from manymodal.layers.transformers_model.matrices import Handle
+from tests.cuda.interpreter import note_address
 from tests.cuda.stand_in import StandInGpu
 
 _HOST = "host"
@@ -108,6 +109,8 @@ class EmulatedGpu(StandInGpu):
             return {"device": torch.device("cuda", places[0]), "is_cuda": True, "is_cpu": False}[name]
         if name in ("numpy", "__array__"):
             raise TypeError("can't convert a CUDA tensor to numpy")
+        if name == "data_ptr":
+            note_address(args[0])
         if name in _READS:
             self.wait()
         args, kwargs = tree_map(_on_host, (args, kwargs))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from triton.runtime import interpreter
 from manymodal.backends.cuda import graphs, packing
 from manymodal.backends.cuda.kernels import attention, common, experts, packed_product, unpacking
 
-_extents = []
+_extents, _addressed = [], []
 
 
 def _patch_the_language_once():
@@ -56,10 +57,16 @@ def _extent(x):
     return x.data_ptr(), x.data_ptr() + last * x.itemsize
 
 
+def note_address(x):
+    """A kernel may be handed it in a table, for as long as the tensor's memory lives."""
+    _addressed.append(extent := _extent(x))
+    weakref.finalize(x.untyped_storage(), _addressed.remove, extent)
+
+
 def _check(pointers, mask):
     if (used := pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]).size:
         low, high = used.min(), used.max()
-        assert any(first <= low and high <= last for first, last in _extents), "an access is out of bounds"
+        assert any(first <= low and high <= last for first, last in _extents + _addressed), "an access is out of bounds"
 
 
 def _check_addresses():

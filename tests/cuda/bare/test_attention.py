@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import replace
+from itertools import cycle, repeat
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from manymodal.backends.cuda.runtime import Chip
 from manymodal.backends.ops import Attention, Heads, LatentAttention, LatentShape
 from manymodal.backends.plain import attention as plain_attention
 from manymodal.backends.rope import Rope
-from manymodal.backends.step import Segment, step_of
+from manymodal.backends.step import MediaRows, Segment, step_of
 from tests.cuda.bare.twin import assert_close, gains, noise, twin, twin_programs
 from tests.support.steps import in_a_layer, step
 
@@ -36,7 +37,7 @@ VARIANTS = {
         "query_norm": gains(heads.size),
         "key_norm": gains(heads.size, centred=True),
     },
-    "half rotated": lambda heads: {"rope": rope(heads.size // 4, gain=1.1, logn_length=30)},
+    "half rotated": lambda heads: {"rope": rope(5, gain=1.1, logn_length=30, axes=torch.tensor([0, 1, 2, 0, 1]))},
     "bidirectional": lambda heads: {"causal": False},
     "latent": lambda heads: {
         "heads": replace(heads, latent=True),
@@ -73,14 +74,40 @@ def check_attention(backend, spec, counts_by_step=STEPS, make_cache=spoiled_cach
         compare({"qkv": noise(len(given.tokens), spec.heads.qkv_width)}, given)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("variant", "backend"),
+    [*zip(VARIANTS, cycle([torch.bfloat16, torch.float16])), *zip(VARIANTS, repeat(torch.float32))],
+    indirect=["backend"],
+    ids=str,
+)
 def test_each_kind_of_attention(backend, variant):
     heads = Heads(4, 2, 20)
     check_attention(backend, replace(Attention(heads, heads.size**-0.5), **VARIANTS[variant](heads)))
 
 
+@pytest.mark.parametrize("window", [Window(19), Window(24, chunked=True)], ids=["sliding", "chunked"])
+def test_a_window_looks_both_ways_if_attention_is_not_causal(bfloat16, window):
+    check_attention(bfloat16, Attention(Heads(1, 1, 16), 0.25, causal=False, window=window), [(150, 1, 20), (3, 2)])
+
+
+def test_many_short_segments_that_are_not_causal(bfloat16):
+    check_attention(bfloat16, Attention(Heads(1, 1, 80), 0.1, causal=False), [(16, 4, 1, 12) * 5])
+
+
+@pytest.mark.parametrize("window", [None, Window(7)], ids=["whole", "windowed"])
+def test_the_rows_of_a_picture_see_each_other(bfloat16, window):
+    """One picture is short enough to pass for a draft, and another lies in two tiles."""
+    spec = Attention(Heads(2, 1, 16), 0.25, window=window, bidirectional_media=True)
+    compare = twin_programs(bfloat16, lambda p, k: p.attention("qkv", "out", spec, spoiled_cache(k, spec.cache_spec)))
+    first, second = steps_of([(2, 2, 2), (1, 5, 150)], window)
+    spans = [(2, 3, True), (9, 20, False), (110, 30, True), (140, 9, True)]
+    media = [MediaRows(start, torch.empty(rows, 1), bidirectional) for start, rows, bidirectional in spans]
+    for given in (first, replace(second, media=media)):
+        compare({"qkv": noise(len(given.tokens), 64)}, given)
+
+
 @pytest.mark.parametrize(
-    "heads", [Heads(1, 1, 2), Heads(7, 1, 72), Heads(19, 1, 16), Heads(2, 2, 128), Heads(2, 1, 256)]
+    "heads", [Heads(1, 1, 2), Heads(7, 1, 72), Heads(19, 1, 16), Heads(2, 2, 128), Heads(1, 1, 512)]
 )
 def test_each_shape_of_heads(bfloat16, heads):
     check_attention(bfloat16, Attention(heads, heads.size**-0.5, rope=rope(heads.size // 2)), [(70, 3), (1, 2)])

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from manymodal.backends.step import MediaRows
 from manymodal.weights.weight import Weight
 from tests.cuda.bare.twin import gains, noise, twin, twin_programs
 from tests.support.steps import in_a_layer, step
 
-ACTIVATIONS = ["swiglu", "geglu", "gelu", "gelu_tanh", "quick_gelu"]
+ACTIVATIONS = ["swiglu", "geglu", "geglu_erf", "gelu", "gelu_tanh", "quick_gelu"]
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -16,6 +17,28 @@ def test_activations(backend, activation, rows, outputs):
     weight, bias = in_a_layer(noise(outputs, 33) / 4), noise(outputs)
     compare = twin_programs(backend, lambda program, k: program.linear("x", "y", k.matrix(weight, bias, activation)))
     compare({"x": noise(rows, 33)})
+
+
+def test_a_sigmoid_gate(backend):
+    def build(program, k):
+        program.columns("wide", "gate", 3, 2103)
+        program.sigmoid_gate("gate", "x")
+
+    twin_programs(backend, build)({"wide": 4 * noise(3, 2110), "x": noise(3, 2100)})
+
+
+def test_each_part_of_the_media_goes_to_its_rows(backend):
+    table, mix = Weight.of(noise(9, 20)), in_a_layer(noise(20, 20) / 4)
+
+    def build(program, k):
+        program.embed("x", k.matrix(table, role="exact"))
+        for part in (1, 2):
+            program.linear("x", "x", k.matrix(mix), accumulate=True)
+            program.add_media("x", part)
+
+    compare = twin_programs(backend, build)
+    for media in [], [MediaRows(1, noise(2, 60)), MediaRows(5, noise(3, 60).to(backend.dtype))]:
+        compare({}, step((0, 8, [0]), tokens=range(8), media=media))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

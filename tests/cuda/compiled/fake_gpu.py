@@ -53,6 +53,8 @@ class _Faking(TorchFunctionMode):
         kwargs.pop("pin_memory", None)
         if not any(map(_is_on_gpu, tree_leaves((args, kwargs)))):
             return function(*args, **kwargs)
+        if function is torch.Tensor.data_ptr:
+            return 0
         if function is torch.Tensor.copy_ and not _is_on_gpu(args[0]):
             gpu.note_copy(kwargs.get("non_blocking"))
             return args[0].fill_(1)

@@ -1,13 +1,15 @@
 """What a model launches compiles for each chip, fits its shared memory, and in decode keeps to its registers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from manymodal.backends.cache import Window, blocks_for
 from manymodal.backends.cuda.backend import CudaBackend
-from manymodal.backends.ops import Attention, Draw, Heads, Penalty
-from manymodal.backends.step import Segment, step_of
+from manymodal.backends.ops import Attention, DeltaNet, DeltaShape, Draw, Heads, LowRank, Norm, Penalty
+from manymodal.backends.step import MediaRows, Segment, step_of
 from tests.cuda.codes import FORMATS, as_int4, as_mixed_gguf
 from tests.cuda.compiled.compiler import Variant
 from tests.cuda.compiled.fake_gpu import CHIPS, GPU, fake_gpu
@@ -25,7 +27,9 @@ OTHER_ATTENTION = {
     "gpt-oss": Attention(Heads(64, 8, 64), 0.125, window=Window(128), sinks=torch.zeros(64)),
     "Gemma-2-9B": Attention(Heads(16, 8, 256), 0.0625, window=Window(4096), soft_cap=50.0),
     "Whisper": Attention(Heads(20, 20, 64), 0.125),
-    "BERT": Attention(Heads(12, 12, 32), 0.2, causal=False),
+    "ModernBERT": Attention(Heads(12, 12, 64), 0.125, causal=False, window=Window(65)),
+    "Gemma-4": Attention(Heads(8, 2, 512), 1.0, bidirectional_media=True),
+    "Qwen3-VL's tower": Attention(Heads(16, 16, 72), 0.1, causal=False),
 }
 _compiled = {}
 on_each_chip = pytest.mark.parametrize("architecture", CHIPS, ids="sm_{}".format)
@@ -94,10 +98,31 @@ def test_attention_outside_a_program(architecture, name):
         backend = CudaBackend(GPU, torch.bfloat16)
         cache = backend.kv_cache(spec.cache_spec, BLOCKS)
         for extents in (DECODE[0], PREFILL) if spec.causal else ([(0, 512)],):
-            step = step_with(extents, [spec.window])
+            media = [MediaRows(1, torch.empty(256, 1), True)] if extents is PREFILL else []
+            step = replace(step_with(extents, [spec.window]), media=media)
             qkv = torch.empty(len(step.tokens), spec.heads.qkv_width, dtype=torch.bfloat16, device=GPU)
             backend.attend(qkv, spec, cache, step)
             assert_compiles(gpu, architecture, may_spill=extents not in DECODE)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype"), [*((chip, torch.bfloat16) for chip in CHIPS), (89, torch.float32)], ids=str
+)
+def test_a_gated_delta_net_with_adapters(architecture, dtype):
+    """At the widths of Qwen3-Next."""
+    shape, heads = DeltaShape(16, 32, 128, 128, 4), torch.ones(32)
+    spec = DeltaNet(shape, torch.ones(shape.qkv_width, 4), heads, heads, Norm(torch.ones(128), 1e-6))
+    with fake_gpu(architecture) as gpu:
+        backend = CudaBackend(GPU, dtype)
+        (program := backend.program(0)).delta_net("qkvz", "ba", "y", spec, backend.state_cache(shape.cache_spec, 2))
+        program.sigmoid_gate("gate", "y")
+        program.linear("y", "x", matrix := backend.matrix(in_a_layer(torch.empty(2048, 4096)), None, "geglu_erf"))
+        matrix.set_adapter(1, [LowRank(0, torch.ones(16, 4096), torch.ones(2048, 16))])
+        for extents in (DECODE[1], PREFILL):
+            step = step_of([Segment(past, rows, {}, adapter=1) for past, rows in extents])
+            widths = {"qkvz": shape.qkv_width + shape.value_width, "ba": 64, "gate": 4096}
+            program.run({k: torch.empty(len(step.tokens), n, dtype=dtype, device=GPU) for k, n in widths.items()}, step)
+            assert_compiles(gpu, architecture, may_spill=extents is PREFILL or dtype == torch.float32)
 
 
 @on_each_chip

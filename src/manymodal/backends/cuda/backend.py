@@ -15,11 +15,12 @@ from manymodal.backends.cache import KVCache
 from manymodal.backends.cuda import runtime, self_check
 from manymodal.backends.cuda.kernels.penalties import ban_tokens, change_logits
 from manymodal.backends.cuda.kernels.sampling import sample
-from manymodal.backends.cuda.matrices import FusedStack, LogitMatrix, PackedMatrix, UnpackingMatrix
+from manymodal.backends.cuda.matrices import CudaMatrix, FusedStack, PackedMatrix, UnpackingMatrix
 from manymodal.backends.cuda.operations import attend
 from manymodal.backends.cuda.packing import Packed, stays_packed
 from manymodal.backends.cuda.program import CudaProgram, FusedLatentAttention
-from manymodal.backends.cuda.step import DeviceStep, PackedStep
+from manymodal.backends.cuda.row_tables import AdapterTiles
+from manymodal.backends.cuda.step import DeviceStep, Needs, PackedStep, adapter_tiles_on
 from manymodal.backends.ops import (
     Activation,
     Attention,
@@ -33,7 +34,6 @@ from manymodal.backends.ops import (
 from manymodal.backends.plain.backend import PlainBackend
 from manymodal.backends.plain.matrices import PlainMatrix, Product
 from manymodal.backends.plain.norms import place_norm
-from manymodal.backends.rope import Rope
 from manymodal.backends.step import Step
 from manymodal.core.errors import LoadError
 from manymodal.core.sampling import TokenMask
@@ -73,7 +73,9 @@ class CudaBackend(PlainBackend):
         # One of each kind that has kernels of its own, for the self-check.
         self._stacks: WeakValueDictionary[object, FusedStack] = WeakValueDictionary()
         self._packed: WeakValueDictionary[object, PackedMatrix] = WeakValueDictionary()
+        self._adaptable: WeakValueDictionary[object, CudaMatrix] = WeakValueDictionary()
         self._last_sent: tuple[Step, object, DeviceStep] | None = None
+        self._last_tiles: tuple[object, AdapterTiles] | None = None
 
     def _read(self, weight: Weight, role: Role) -> list[Values]:
         return (self._quantizer.quantized(weight, role) if self._quantizer else weight).read_by_format()
@@ -82,13 +84,14 @@ class CudaBackend(PlainBackend):
         runs, gives_logits = self._read(weight, role), role in ("exact", "head")
         if not any(map(stays_packed, runs)):
             read = Weight.fuse([Weight.of(run, weight.source) for run in runs])
-            matrix = super()._matrix(read, bias, activation, role)
-            return LogitMatrix(**vars(matrix)) if gives_logits else matrix
-        packed = Packed([runs], self._device_of(layer_of(weight.source)), self.dtype)
-        matrix = PackedMatrix(
-            packed, None if bias is None else self._placed(bias, weight), activation, gives_logits, self
-        )
-        self._packed[packed.layouts, matrix.weight.shape, bias is None, activation, gives_logits] = matrix
+            matrix = CudaMatrix(super()._matrix(read, bias, activation, role), gives_logits, self)
+        else:
+            packed = Packed([runs], self._device_of(layer_of(weight.source)), self.dtype)
+            bias = None if bias is None else self._placed(bias, weight)
+            matrix = PackedMatrix(packed, bias, activation, gives_logits, self)
+            self._packed[packed.layouts, matrix.weight.shape, bias is None, activation, gives_logits] = matrix
+        if role == "layer":
+            self._adaptable[type(matrix), activation] = matrix
         return matrix
 
     def stack(self, experts: Sequence[Weight], activation: Activation = "none") -> MatrixStack:
@@ -103,7 +106,7 @@ class CudaBackend(PlainBackend):
             matrices = [UnpackingMatrix(packed, index, None, activation) for index in range(len(experts))]
             stack = FusedStack(matrices, None, self, packed)
         else:
-            stack = FusedStack(**vars(super().stack(experts, activation)), switch=self)
+            stack = FusedStack(**vars(super().stack(experts, activation)), owner=self)
         self._stacks[packed and packed.layouts, len(experts), first.outputs, first.inputs] = stack
         return stack
 
@@ -120,12 +123,23 @@ class CudaBackend(PlainBackend):
     def plain_program(self) -> Program:
         return self._plain.program(0)
 
-    def device_step(self, step: Step, ropes: tuple[Rope, ...], device: torch.device) -> DeviceStep:
+    def device_step(self, step: Step, needs: Needs, device: torch.device) -> DeviceStep:
         """Whisper and transformers' layers come here with one step many times."""
         last = self._last_sent
-        if last is None or last[0] is not step or last[1] != (ropes, device):
-            self._last_sent = last = step, (ropes, device), PackedStep(step, ropes).on(device)
+        if last is None or last[0] is not step or last[1] != (needs, device):
+            self._last_sent = last = step, (needs, device), PackedStep(step, needs).on(device)
         return last[2]
+
+    def adapter_tiles(self, adapters: Tensor, device: torch.device) -> AdapterTiles:
+        """Transformers' layers come here with the same rows for every matrix."""
+        last, key = self._last_tiles, (adapters.numpy().tobytes(), device)
+        if last is None or last[0] != key:
+            self._last_tiles = last = key, adapter_tiles_on(device, adapters.numpy())
+        return last[1]
+
+    def forget_adapted_graphs(self) -> None:
+        for program in self._programs:
+            program.forget_adapted_graphs()
 
     def attend(self, qkv: Tensor, spec: Attention, cache: KVCache, step: Step) -> Tensor:
         if not self.uses_triton:
@@ -136,7 +150,8 @@ class CudaBackend(PlainBackend):
         with runtime.on_device(device):
             q = qkv.to(device).contiguous()
             kv = q[:, heads.query * heads.size :]
-            return attend(q, kv, spec, cache, self.device_step(step, (), device), self.dtype).to(qkv)
+            on_device = self.device_step(step, Needs(tuple(step.block_tables)), device)
+            return attend(q, kv, spec, cache, on_device, self.dtype).to(qkv)
 
     def penalise(self, logits: Tensor, penalties: Mapping[int, Penalty]) -> None:
         if not self.uses_triton:
@@ -196,6 +211,8 @@ class CudaBackend(PlainBackend):
                 self_check.check_program(program, self._plain)
             for matrix in self._packed.values():
                 self_check.check_matrix(matrix, self.dtype)
+            for adaptable in self._adaptable.values():
+                self_check.check_adapters(adaptable.blank_copy(), self.dtype)
             for stack in self._stacks.values():
                 self_check.check_stack(stack, self.dtype)
             if vocabulary:

@@ -9,15 +9,18 @@ from torch import Tensor
 
 from manymodal.backends.cache import CacheSpec, KVCache
 from manymodal.backends.cuda.buffers import Buffers
+from manymodal.backends.cuda.kernels.activation import sigmoid_gated
 from manymodal.backends.cuda.kernels.attention import Operands, Pages, attend_decode, attend_prefill, merge_splits
 from manymodal.backends.cuda.kernels.cache_write import write_cache
+from manymodal.backends.cuda.kernels.delta_net import delta_net
 from manymodal.backends.cuda.kernels.norm import Branch
 from manymodal.backends.cuda.kernels.routing import assign, route
-from manymodal.backends.cuda.matrices import FusedStack, multiply, without_triton
+from manymodal.backends.cuda.matrices import CudaMatrix, FusedStack
+from manymodal.backends.cuda.row_tables import AdapterTiles
 from manymodal.backends.cuda.step import DeviceStep
-from manymodal.backends.ops import Attention, Norm, Program, Routing
+from manymodal.backends.ops import Attention, DeltaNet, Norm, Program, Routing
 from manymodal.backends.plain.experts import mix_experts
-from manymodal.backends.plain.matrices import PlainMatrix, PlainStack
+from manymodal.backends.plain.matrices import PlainStack
 from manymodal.backends.rope import Rope
 from manymodal.backends.step import MediaRows
 
@@ -27,6 +30,19 @@ class Run:
     buffers: Buffers
     step_on: Callable[[torch.device], DeviceStep]
     media: Sequence[MediaRows] = ()
+    is_adapted: bool = False
+    has_only_logit_rows: bool = False
+
+    def adapters_on(self, device: torch.device) -> AdapterTiles | None:
+        if not self.is_adapted:
+            return None
+        step = self.step_on(device)
+        return step.logit_adapters if self.has_only_logit_rows else step.adapters
+
+    def put_media(self, rows: Tensor, part: int) -> None:
+        for first, embeddings, _ in self.media:
+            own = embeddings.split(rows.shape[1], dim=1)[part]
+            rows[first : first + len(own)] = own.to(rows.device, non_blocking=True)
 
 
 @dataclass(frozen=True)
@@ -47,39 +63,54 @@ class Operation(ABC):
 
 @dataclass(frozen=True)
 class Embed(Operation):
-    table: PlainMatrix
+    table: CudaMatrix
     scale: float
 
     def launch(self, run: Run) -> None:
         rows = self.table.lookup(run.step_on(self.device).tokens)
         if self.scale != 1:
             rows *= self.scale
-        for first, embeddings, _ in run.media:
-            rows[first : first + len(embeddings)] = embeddings.to(self.device, non_blocking=True)
+        run.put_media(rows, 0)
         run.buffers.write(self.target, rows)
 
     def add_to(self, program: Program) -> None:
-        program.embed(self.target, without_triton(self.table), self.scale)
+        program.embed(self.target, self.table.plain, self.scale)
+
+
+@dataclass(frozen=True)
+class AddMedia(Operation):
+    part: int
+
+    def launch(self, run: Run) -> None:
+        if run.media:
+            added = torch.zeros_like(run.buffers.read(self.target, self.device))
+            run.put_media(added, self.part)
+            run.buffers.add(self.target, Branch(added[:, None]))
+
+    def add_to(self, program: Program) -> None:
+        program.add_media(self.target, self.part)
+
+    def reads(self) -> Mapping[str, int]:
+        return {self.target: 1}
 
 
 @dataclass(frozen=True)
 class Linear(Operation):
     source: str
-    matrix: PlainMatrix
+    matrix: CudaMatrix
     norm: Norm | None
     accumulate: bool
 
     def launch(self, run: Run) -> None:
-        parts = multiply(run.buffers.operand(self.source, self.device, self.norm), self.matrix)
+        x = run.buffers.operand(self.source, self.device, self.norm)
+        parts = self.matrix.multiply(x, run.adapters_on(self.device))
         if self.accumulate:
             run.buffers.add(self.target, Branch(parts))
         else:
             run.buffers.write_parts(self.target, parts)
 
     def add_to(self, program: Program) -> None:
-        program.linear(
-            self.source, self.target, without_triton(self.matrix), norm=self.norm, accumulate=self.accumulate
-        )
+        program.linear(self.source, self.target, self.matrix.plain, norm=self.norm, accumulate=self.accumulate)
 
     def reads(self) -> Mapping[str, int]:
         outputs, inputs = self.matrix.weight.shape
@@ -118,6 +149,42 @@ class AddNormed(Operation):
 
 
 @dataclass(frozen=True)
+class SigmoidGate(Operation):
+    source: str
+
+    def launch(self, run: Run) -> None:
+        x, gate = (run.buffers.read(name, self.device) for name in (self.target, self.source))
+        run.buffers.write(self.target, sigmoid_gated(x, gate, run.buffers.dtype))
+
+    def add_to(self, program: Program) -> None:
+        program.sigmoid_gate(self.source, self.target)
+
+    def reads(self) -> Mapping[str, int]:
+        return dict.fromkeys((self.source, self.target), 1)
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet(Operation):
+    source: str
+    gates: str
+    spec: DeltaNet
+    states: Tensor
+
+    def launch(self, run: Run) -> None:
+        source, gates = (run.buffers.read(name, self.device) for name in (self.source, self.gates))
+        tables = run.step_on(self.device).states
+        assert tables
+        run.buffers.write(self.target, delta_net(source, gates, self.spec, self.states, tables, run.buffers.dtype))
+
+    def add_to(self, program: Program) -> None:
+        program.delta_net(self.source, self.gates, self.target, self.spec, self.states)
+
+    def reads(self) -> Mapping[str, int]:
+        shape = self.spec.shape
+        return {self.source: shape.qkv_width + shape.value_width, self.gates: 2 * shape.value_heads}
+
+
+@dataclass(frozen=True)
 class CachingOperation(Operation):
     cache: KVCache
     cache_spec: CacheSpec
@@ -133,7 +200,8 @@ def attend(q: Tensor, kv: Tensor, spec: Attention, cache: KVCache, step: DeviceS
     if len(step.decode_tiles):
         merge_splits(attend_decode(operands, Pages(step.decode_tiles, step.tables[spec.window]), spec), out)
     if len(step.prefill_tiles):
-        attend_prefill(operands, Pages(step.prefill_tiles, step.tables[spec.window]), spec, out)
+        ahead = step.rows_seen_ahead if spec.bidirectional_media else None
+        attend_prefill(operands, Pages(step.prefill_tiles, step.tables[spec.window], ahead=ahead), spec, out)
     return out.flatten(1)
 
 
@@ -189,6 +257,7 @@ class KeepLogitRows(Operation):
     def launch(self, run: Run) -> None:
         x = run.buffers.read(self.target, self.device)
         run.buffers.write(self.target, x.index_select(0, run.step_on(self.device).logit_rows))
+        run.has_only_logit_rows = True
 
     def add_to(self, program: Program) -> None:
         program.keep_logit_rows(self.target)

@@ -1,6 +1,6 @@
 """A program as a list of kernel launches, which a decoder's small steps replay from a graph."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Protocol
@@ -8,18 +8,19 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from manymodal.backends.cache import KVCache, Window
+from manymodal.backends.cache import KVCache
 from manymodal.backends.cuda import operations
 from manymodal.backends.cuda.buffers import Buffers
 from manymodal.backends.cuda.graphs import Graphs
 from manymodal.backends.cuda.latent import AttendLatent
+from manymodal.backends.cuda.matrices import CudaMatrix
 from manymodal.backends.cuda.operations import CachingOperation, Operation, Run
 from manymodal.backends.cuda.runtime import on_device
-from manymodal.backends.cuda.step import DeviceStep
+from manymodal.backends.cuda.step import DeviceStep, Needs
 from manymodal.backends.ops import Attention, DeltaNet, LatentAttention, Matrix, MatrixStack, Norm, Program, Routing
-from manymodal.backends.plain.matrices import PlainMatrix, PlainStack
+from manymodal.backends.plain.delta_net import placed_on
+from manymodal.backends.plain.matrices import PlainStack
 from manymodal.backends.plain.norms import place_norm
-from manymodal.backends.rope import Rope
 from manymodal.backends.step import Step
 
 
@@ -32,11 +33,20 @@ class Owner(Protocol):
 
     def plain_program(self) -> Program: ...
 
-    def device_step(self, step: Step, ropes: tuple[Rope, ...], device: torch.device) -> DeviceStep: ...
+    def device_step(self, step: Step, needs: Needs, device: torch.device) -> DeviceStep: ...
 
 
 def _floats_on(device: torch.device, values: Tensor | None) -> Tensor | None:
     return None if values is None else values.to(device, torch.float32).contiguous()
+
+
+def _launch(listed: Sequence[Operation], run: Run, result_on: torch.device) -> Tensor:
+    for op in listed:
+        with on_device(op.device):
+            op.launch(run)
+        if isinstance(op, operations.KeepLogitRows) and not len(run.step_on(op.device).logit_rows):
+            break
+    return run.buffers.read(op.target, result_on).float()
 
 
 class CudaProgram(Program):
@@ -57,12 +67,12 @@ class CudaProgram(Program):
         return [op for op in self.operations if isinstance(op, CachingOperation)]
 
     @cached_property
-    def ropes(self) -> tuple[Rope, ...]:
-        return tuple(dict.fromkeys(op.rope for op in self.caching_operations if op.rope))
-
-    @property
-    def windows(self) -> list[Window | None]:
-        return list(dict.fromkeys(op.cache_spec.window for op in self.caching_operations))
+    def needs(self) -> Needs:
+        return Needs(
+            tuple(dict.fromkeys(op.cache_spec.window for op in self.caching_operations)),
+            tuple(dict.fromkeys(op.rope for op in self.caching_operations if op.rope)),
+            any(isinstance(op, operations.GatedDeltaNet) for op in self.operations),
+        )
 
     def _norm(self, norm: Norm, device: torch.device) -> Norm:
         placed = self._placed(norm, device)
@@ -70,13 +80,13 @@ class CudaProgram(Program):
         return placed
 
     def embed(self, target: str, table: Matrix, scale: float = 1.0) -> None:
-        assert isinstance(table, PlainMatrix)
+        assert isinstance(table, CudaMatrix)
         self.operations.append(operations.Embed(table.weight.device, target, table, scale))
 
     def linear(
         self, source: str, target: str, matrix: Matrix, *, norm: Norm | None = None, accumulate: bool = False
     ) -> None:
-        assert isinstance(matrix, PlainMatrix)
+        assert isinstance(matrix, CudaMatrix)
         device = matrix.weight.device
         self.operations.append(
             operations.Linear(device, target, source, matrix, self._placed(norm, device), accumulate)
@@ -105,24 +115,30 @@ class CudaProgram(Program):
         self.operations.append(operations.Experts(device, hidden, logits, routing, up, down, self._norm(norm, device)))
 
     def add_media(self, target: str, part: int) -> None:
-        raise NotImplementedError
+        self.operations.append(operations.AddMedia(self._device, target, part))
 
     def sigmoid_gate(self, source: str, target: str) -> None:
-        raise NotImplementedError
+        self.operations.append(operations.SigmoidGate(self._device, target, source))
 
     def delta_net(self, source: str, gates: str, target: str, spec: DeltaNet, states: Tensor) -> None:
-        raise NotImplementedError
+        spec = placed_on(spec, states.device)
+        self.operations.append(operations.GatedDeltaNet(states.device, target, source, gates, spec, states))
 
     def keep_logit_rows(self, buffer: str) -> None:
         self.operations.append(operations.KeepLogitRows(self._device, buffer))
 
     def capture(self, max_rows: int, context_length: int) -> None:
-        device, dtype = self._backend.device, self._backend.dtype
+        # The graphs must not refer to the program, or their memory would outlive it until a garbage collection.
+        listed, device, dtype = self.operations, self._backend.device, self._backend.dtype
 
         def forward(step: DeviceStep) -> Tensor:
-            return self._launch(Run(Buffers({}, dtype), lambda _: step))
+            return _launch(listed, Run(Buffers({}, dtype), lambda _: step, is_adapted=bool(step.adapters)), device)
 
-        self._graphs = Graphs(forward, device, dtype, self.ropes, self.windows, max_rows, context_length)
+        self._graphs = Graphs(forward, device, dtype, self.needs, max_rows, context_length)
+
+    def forget_adapted_graphs(self) -> None:
+        if self._graphs:
+            self._graphs.forget_adapted()
 
     def run(self, inputs: Mapping[str, Tensor], step: Step | None = None) -> Tensor:
         backend = self._backend
@@ -134,18 +150,11 @@ class CudaProgram(Program):
         @cache
         def step_on(device: torch.device) -> DeviceStep:
             assert step, "this program needs a step"
-            return backend.device_step(step, self.ropes, device)
+            return backend.device_step(step, self.needs, device)
 
         placed = {name: x.to(backend.device).contiguous() for name, x in inputs.items()}
-        return self._launch(Run(Buffers(placed, backend.dtype), step_on, step.media if step else ()))
-
-    def _launch(self, run: Run) -> Tensor:
-        for op in self.operations:
-            with on_device(op.device):
-                op.launch(run)
-            if isinstance(op, operations.KeepLogitRows) and not len(run.step_on(op.device).logit_rows):
-                break
-        return run.buffers.read(op.target, self._backend.device).float()
+        media, is_adapted = (step.media, step.row_adapters is not None) if step else ((), False)
+        return _launch(self.operations, Run(Buffers(placed, backend.dtype), step_on, media, is_adapted), backend.device)
 
     @cached_property
     def _plain(self) -> Program:

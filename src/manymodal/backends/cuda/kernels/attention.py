@@ -42,6 +42,7 @@ class Pages(NamedTuple):
     tiles: Tensor
     table: Tensor | None  # None if the keys lie in the table's order, from its entry `first` on
     first: int = 0
+    ahead: Tensor | None = None  # as `Step.rows_seen_ahead`, for prefill
 
 
 class Splits(NamedTuple):
@@ -58,6 +59,15 @@ def _load_heads(Head: tl.tensor, is_head: tl.tensor, SIZE: tl.constexpr, BLOCK: 
 @triton.jit
 def _first_visible(position: tl.tensor, window: tl.tensor, CHUNKED: tl.constexpr) -> tl.tensor:
     return position - position % window if CHUNKED else tl.maximum(position - window + 1, 0)
+
+
+@triton.jit
+def _last_visible(
+    position: tl.tensor, ahead: tl.tensor, window: tl.tensor, CAUSAL: tl.constexpr, CHUNKED: tl.constexpr
+) -> tl.tensor:
+    """For attention that is causal or has a window. It may lie past the sequence's end."""
+    last = position + (ahead if CAUSAL else window - 1)
+    return tl.minimum(last, position - position % window + window - 1) if CHUNKED else last
 
 
 @triton.jit(
@@ -80,7 +90,8 @@ def _attend(
     RopeQ: tl.tensor, rope_q_row: tl.tensor, rope_q_head: tl.tensor, RopeK: tl.tensor, rope_k_slot: tl.tensor,
     KeyScales: tl.tensor, ValueScales: tl.tensor, kv_heads: tl.tensor,
     Out: tl.tensor, out_row: tl.tensor, out_head: tl.tensor, LogTotals: tl.tensor,
-    Tiles: tl.tensor, Table: tl.tensor, table_stride: tl.tensor, first_page: tl.tensor, group: tl.tensor,
+    Tiles: tl.tensor, Table: tl.tensor, table_stride: tl.tensor, first_page: tl.tensor, Ahead: tl.tensor,
+    group: tl.tensor,
     scale: tl.tensor, soft_cap: tl.tensor, window: tl.tensor, least_keys: tl.tensor, Sinks: tl.tensor, sinks: tl.tensor,
     CAUSAL: tl.constexpr, WINDOWED: tl.constexpr, CHUNKED: tl.constexpr, CAPPED: tl.constexpr,
     SIZE: tl.constexpr, BLOCK: tl.constexpr, ROPE_SIZE: tl.constexpr, ROPE_BLOCK: tl.constexpr,
@@ -104,7 +115,10 @@ def _attend(
         row = tl.load(Tile).to(tl.int64) + token
     past, length, first_entry = tl.load(Tile + 2), tl.load(Tile + 3), tl.load(Tile + 4)
     start = _first_visible(past + skipped, window, CHUNKED) if WINDOWED else 0
-    end = tl.minimum(past + last_token + 1, length) if CAUSAL else length
+    end = length
+    if CAUSAL or WINDOWED:  # no row sees further than the last one
+        ahead = 0 if Ahead is None else tl.load(Ahead + tl.load(Tile) + last_token)
+        end = tl.minimum(_last_visible(past + last_token, ahead, window, CAUSAL, CHUNKED) + 1, length)
     if LogTotals is not None:
         splits = tl.num_programs(2)
         share = (tl.maximum((end - start + splits - 1) // splits, least_keys) + KEYS - 1) // KEYS * KEYS
@@ -123,6 +137,9 @@ def _attend(
     peak = tl.where(has_sink, load_floats(Sinks + head, has_sink) * _LOG2_E, -1e30)
     total, mixed = has_sink.to(tl.float32), tl.zeros([QUERIES, V_BLOCK], tl.float32)
     position = (past + token)[:, None]
+    if CAUSAL or WINDOWED:
+        aheads = 0 if Ahead is None else tl.load(Ahead + row, is_query, 0)[:, None]
+        last_seen = tl.minimum(_last_visible(position, aheads, window, CAUSAL, CHUNKED), end - 1)
     for first_key in range(start, end, KEYS):
         key = first_key + tl.arange(0, KEYS)
         is_key = key < end
@@ -142,7 +159,7 @@ def _attend(
             scores = (2 * tl.sigmoid(scores * (2 * scale / soft_cap)) - 1) * (soft_cap * _LOG2_E)
         else:
             scores *= scale * _LOG2_E
-        is_seen = key[None, :] <= position if CAUSAL and LogTotals is None else is_key[None, :]
+        is_seen = key[None, :] <= last_seen if (CAUSAL or WINDOWED) and LogTotals is None else is_key[None, :]
         if WINDOWED and LogTotals is None:
             is_seen &= key[None, :] >= _first_visible(position, window, CHUNKED)
         scores = tl.where(is_seen, scores, float("-inf"))
@@ -238,7 +255,7 @@ def _launch(operands: Operands, pages: Pages, spec: Attention, out: Tensor, log_
     _attend[grid](
         *_with_strides(queries), *_with_strides(keys), *_with_strides(values), *_with_strides(rope_queries),
         *_with_strides(rope_keys)[:2], *scales_by_side(scales), keys.shape[1], *_with_strides(out), log_totals,
-        pages.tiles, pages.table, 0 if pages.table is None else pages.table.stride(0), pages.first, group,
+        pages.tiles, pages.table, 0 if pages.table is None else pages.table.stride(0), pages.first, pages.ahead, group,
         float(spec.scale), float(spec.soft_cap or 0), spec.window.size if spec.window else 0,
         tiling.keys * (1 if grid[2] == MOST_SPLITS else 2), sinks, int(spec.sinks is not None),
         CAUSAL=spec.causal, WINDOWED=bool(spec.window), CHUNKED=bool(spec.window and spec.window.chunked),
