@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from manymodal.backends.cache import blocks_for
+from manymodal.backends.cache import CacheLayout, blocks_for
 from manymodal.core.checkpoint import ConfigValues
 from manymodal.engines.batched.engine import BatchedEngine
 from manymodal.families.cogagent import config as cogagent
@@ -98,8 +98,15 @@ def load_bare(config, backend, context_length, drawn_on=None):
 
 
 def engine_of(bare, limits, context_length, cache_tokens):
-    blocks = {spec.window: blocks_for(cache_tokens) for spec in bare.model.cache_specs}
-    return BatchedEngine(bare.model, blocks=blocks, limits=limits, context_length=context_length, stall_timeout=600)
+    layout = CacheLayout(bare.model.cache_specs, bare.model.backend.dtype)
+    return BatchedEngine(
+        bare.model,
+        blocks=dict.fromkeys(layout.block_bytes, blocks_for(cache_tokens)),
+        states=3 * limits.sequences if layout.state_bytes else 0,
+        limits=limits,
+        context_length=context_length,
+        stall_timeout=600,
+    )
 
 
 def generate(engine, jobs):

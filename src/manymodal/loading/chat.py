@@ -23,6 +23,7 @@ from manymodal.families.dimensions import estimated_cache_specs
 from manymodal.layers.adapters import AdapterTable
 from manymodal.layers.model import Model
 from manymodal.loading import hardware
+from manymodal.loading.draft import DraftLoader
 from manymodal.loading.engine_choice import choose_engine
 from manymodal.loading.footprint import Footprint, cache_beside, gpu_workspace, measure, weight_bytes
 from manymodal.loading.loader import FALLS_BACK, Loader
@@ -56,6 +57,10 @@ class ChatLoader(Loader[Family]):
         specs = architecture.cache_specs() if architecture else estimated_cache_specs(family.text_config)
         cache_dtype = torch.int8 if entry.kv_cache_dtype == "int8" else self.dtype
         self._layout = CacheLayout(specs, cache_dtype, family.longest_bidirectional_span)
+        self._draft = None
+        if entry.draft_model:
+            self._draft = DraftLoader(family, self._layout, entry, settings, device, self.dtype)
+            self._sizes = self._sizes._replace(rest=self._sizes.rest + self._draft.size)
 
     def measure(self) -> Footprint:
         context_length, engine = self.family.context_length, self._choice.name
@@ -97,7 +102,7 @@ class ChatLoader(Loader[Family]):
             model = architecture.load(weights, backend)
             adapters.stop_recording()
             # Last, since packing a matrix takes several times its size, and an encoder's are the smallest.
-            model.encoder = family.load_encoder(weights, backend)
+            model.encoder = family.encoder_for(model, weights, backend)
         model.has_int8_cache = entry.kv_cache_dtype == "int8"
         if layer_devices or backend.is_asynchronous:
             model.allocate(1, dict.fromkeys(self._layout.block_bytes, 1))
@@ -106,9 +111,11 @@ class ChatLoader(Loader[Family]):
             backend,
             entry.max_num_seqs,
             drafts=entry.speculation and not self._layout.state_bytes,
+            draft_model=bool(self._draft),
             graphs=not entry.enforce_eager,
             bidirectional_span=min(family.longest_bidirectional_span, family.context_length),
         )
+        drafter = self._draft.load(device, limits) if self._draft else None
         cache = self._measured_cache(model, limits, footprint, layer_devices) if layer_devices else footprint.cache
         self._fit_context_to(cache)
         return BatchedEngine(
@@ -116,6 +123,7 @@ class ChatLoader(Loader[Family]):
             blocks=self._layout.divide(cache, family.context_length, entry.max_num_seqs),
             states=self._layout.states_in(cache, family.context_length, entry.max_num_seqs),
             adapters=adapters,
+            drafter=drafter,
             limits=limits,
             context_length=family.context_length,
             stall_timeout=entry.stall_timeout,

@@ -34,6 +34,8 @@ def check_flags(family: Family, entry: ModelEntry, device: torch.device) -> None
         raise LoadError(f"{flag} needs the vllm engine, which is not given GGUF files. Leave that flag out.")
     if entry.quantization not in (None, *_ONLY_IN_VLLM) and "quantization_config" in checkpoint.config:
         raise LoadError("The checkpoint is quantized already. Leave --quantization out.")
+    if entry.draft_model and not entry.speculation:
+        raise LoadError("A draft model is for speculation, which --no-speculation turns off. Leave one of them out.")
     if flag or entry.engine == "vllm":
         choose_engine(family, entry, device)
 
@@ -57,7 +59,7 @@ def choose_engine(
         _refuse_what_needs_batched(entry, "needs the batched engine")
         return EngineChoice("reference")
 
-    if not isinstance(found := _architecture(family, entry, device), str):
+    if not isinstance(found := batched_architecture(family, entry, device), str):
         return EngineChoice("batched", architecture=found)
     _refuse_what_needs_batched(entry, f"needs the batched engine, which does not support {found}")
     if family.auto_model_class is None:
@@ -71,6 +73,8 @@ def _refuse_what_needs_batched(entry: ModelEntry, because: str) -> None:
     _refuse_our_quantization(entry, because)
     if entry.kv_cache_dtype == "int8":
         raise LoadError(f"--kv-cache-dtype int8 {because}. Leave that flag out.")
+    if entry.draft_model:
+        raise LoadError(f"A draft model {because}. Leave the draft model out.")
     if entry.adapters:
         raise LoadError(f"An adapter {because}. Leave the adapters out, or merge one into the weights.")
 
@@ -80,24 +84,22 @@ def _refuse_our_quantization(entry: ModelEntry, because: str) -> None:
         raise LoadError(f"--quantization {entry.quantization} {because}. Use {instead} instead.")
 
 
-def _architecture(family: Family, entry: ModelEntry, device: torch.device) -> Architecture | str:
+def batched_architecture(family: Family, entry: ModelEntry, device: torch.device) -> Architecture | str:
     """Our own layers where they serve, and otherwise transformers'. Or what the batched engine lacks."""
     if "quantization_config" in family.checkpoint.config:
         if device.type not in ("cpu", "cuda"):
             return f"quantized weights on {device.type}"
         if kind := Weights.of(family.checkpoint).unreadable:
             return kind
+    if missing := family.missing_encoder_feature():
+        return missing
     lack = f"the {family.checkpoint.model_type} architecture as transformers has it"
     if entry.model_impl == "auto" and (own := family.own_architecture()):
-        if not (missing := family.missing_encoder_feature() or own.missing_feature()):
+        if not (missing := own.missing_feature()):
             return own
         lack = missing
-    if not family.is_plain_causal_model:
+    if not (adopted := family.transformers_architecture()):
         return lack
-    # Late, since it brings in much of transformers.
-    from manymodal.layers.transformers_model.architecture import TransformersArchitecture
-
-    adopted = TransformersArchitecture(family.checkpoint, family.context_length)
     return adopted.missing_feature() or adopted
 
 
@@ -105,6 +107,8 @@ def _obstacle_to_vllm(family: Family, entry: ModelEntry, device: torch.device) -
     """A sentence that ends in advice, less its full stop."""
     if entry.kv_cache_dtype == "int8":
         return "The vllm engine has no int8 cache. Leave --kv-cache-dtype out"
+    if entry.draft_model:
+        return "The vllm engine is not given a draft model. Leave it out"
     if entry.adapters:
         return "The vllm engine is not given adapters. Leave them out"
     if (family.checkpoint.config.get("quantization_config") or {}).get("quant_method") == "gguf":

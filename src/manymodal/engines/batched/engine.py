@@ -11,6 +11,7 @@ from manymodal.core.adapter import Adapter
 from manymodal.core.engine import EngineLoad, Output
 from manymodal.core.errors import ApiError, EngineUnavailable, GenerationFailed, InvalidRequest, LoadError
 from manymodal.engines.batched.cache import PagedCache
+from manymodal.engines.batched.drafter import Drafter
 from manymodal.engines.batched.media_cache import MediaCache
 from manymodal.engines.batched.proposers import NgramProposer
 from manymodal.engines.batched.runner import ChunkResult, LaunchedStep, Runner
@@ -46,10 +47,11 @@ class BatchedEngine(WorkerEngine):
         stall_timeout: float,
         states: int = 0,
         adapters: AdapterTable | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         """The `blocks` of each group of layers must be enough for one whole context."""
         self._blocks, self._states, self._adapters = blocks, states, adapters
-        self._limits = limits
+        self._limits, self.drafter = limits, drafter
         # A drafted token shares the weights that the step reads anyway, except for the experts that it alone wakes.
         self._least_draft_chance = 0.7 if model.has_experts else 0.4
         self.runner = Runner(model, blocks, states, limits, context_length, MediaCache(model.encode, self._wake))
@@ -59,12 +61,14 @@ class BatchedEngine(WorkerEngine):
         self.description = (
             f"device {backend.device}, {str(backend.dtype).removeprefix('torch.')}, kernels {backend.name}"
             f"{' in graphs' if self.runner.has_graphs else ''}{model.remark and ', '}{model.remark}, "
-            f"{_capacity(model, blocks, states)}"
+            f"{_capacity(model, blocks, states)}{', a draft model' if drafter else ''}"
         )
         super().__init__(context_length, stall_timeout, str(backend.device))
 
     def _reset(self) -> None:
         self.runner.media.clear()
+        if self.drafter:
+            self.drafter.model.reset()
         self.scheduler = Scheduler(PagedCache(self._blocks, self._states), self._limits, self.runner.media)
         self._jobs: dict[Sequence, Job] = {}
         self._samplers: dict[Sequence, Sampler] = {}
@@ -73,7 +77,7 @@ class BatchedEngine(WorkerEngine):
         with contextlib.suppress(RuntimeError):  # the GPU may be lost
             self.runner.finish()
         del self.runner
-        self._adapters = None
+        self._adapters = self.drafter = None
         self.scheduler = Scheduler(PagedCache({}), self._limits)
         self._jobs, self._samplers = {}, {}
 
@@ -129,6 +133,8 @@ class BatchedEngine(WorkerEngine):
     def _remove(self, sequence: Sequence) -> Job:
         self.scheduler.remove(sequence)
         self.runner.media.release(sequence.media)
+        if self.drafter:
+            self.drafter.model.forget(sequence)
         del self._samplers[sequence]
         return self._jobs.pop(sequence)
 
@@ -143,14 +149,22 @@ class BatchedEngine(WorkerEngine):
                 media.start_encoding(span)
                 break
         if chunks:
-            # What was run ahead is finished first. A draft that has come up since then waits for the next step.
-            begun = [chunk._replace(draft=()) for chunk in chunks if self.runner.has_run_ahead(chunk)]
-            for part in filter(None, (begun, [chunk for chunk in chunks if not self.runner.has_run_ahead(chunk)])):
-                deliver(self._step(part, run_ahead=part == chunks and self._only_streams_follow(chunks)))
+            self._run_plan(chunks)
         elif self._jobs:
             assert media.busy_seconds is not None, "requests are waiting, but none can be scheduled"
             self._wait_for_news()
         return bool(self._jobs)
+
+    def _run_plan(self, chunks: list[Chunk]) -> None:
+        if self.drafter and (drafts := self.drafter.propose(chunks, self._samplers)):
+            chunks = [self.scheduler.with_draft(c, drafts[c.sequence]) if c.sequence in drafts else c for c in chunks]
+        # What was run ahead is finished first. A draft that has come up since then waits for the next step.
+        begun = [chunk._replace(draft=()) for chunk in chunks if self.runner.has_run_ahead(chunk)]
+        rest = [chunk for chunk in chunks if not self.runner.has_run_ahead(chunk)]
+        for part in filter(None, (begun, rest)):
+            deliver(self._step(part, run_ahead=part == chunks and self._only_streams_follow(chunks)))
+        if self.drafter:
+            self.drafter.record(begun + rest)
 
     def stall(self) -> str | None:
         media = runner.media if (runner := getattr(self, "runner", None)) else None  # it goes at a release

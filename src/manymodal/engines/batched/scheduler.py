@@ -1,7 +1,7 @@
 """Chooses what each step computes. It holds no tensors, so it can be tested without a model."""
 
 from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from manymodal.backends.ops import Backend
 from manymodal.core.prompt import MediaSpan
 from manymodal.engines.batched.cache import PagedCache
 from manymodal.engines.batched.sequence import Sequence
+
+_ROWS_FOR_A_DRAFT_MODEL = 6
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,20 @@ class StepLimits:
 
     @classmethod
     def of(
-        cls, backend: Backend, sequences: int, *, drafts: bool = True, graphs: bool = True, bidirectional_span: int = 0
+        cls,
+        backend: Backend,
+        sequences: int,
+        *,
+        drafts: bool = True,
+        draft_model: bool = False,
+        graphs: bool = True,
+        bidirectional_span: int = 0,
     ) -> "StepLimits":
         # On a CPU the products are at full speed by about a hundred rows, and more only make streams wait.
         prefill = (256, 128) if backend.device.type == "cpu" else (2048, 1024)
         with_drafts = backend.cheap_rows if drafts else 0
+        if draft_model:  # its rows need not be cheap, since their cost is measured
+            with_drafts = max(with_drafts, _ROWS_FOR_A_DRAFT_MODEL)
         graph_rows = max(sequences, with_drafts) if graphs else 0
         return cls(sequences, *prefill, with_drafts, graph_rows=graph_rows, bidirectional_span=bidirectional_span)
 
@@ -96,7 +107,7 @@ class Scheduler:
         spare_rows = limits.rows_with_drafts - len(streams) - sum(chunk.rows for chunk in prefill)
         for index, chunk in enumerate(streams):
             if spare_rows > 0:
-                streams[index] = self._with_draft(chunk, -(-spare_rows // (len(streams) - index)))
+                streams[index] = self._with_lookup(chunk, -(-spare_rows // (len(streams) - index)))
                 spare_rows -= len(streams[index].draft)
         return streams + prefill
 
@@ -109,6 +120,14 @@ class Scheduler:
         for chunk in chunks:
             self.cache.extend(chunk.sequence, chunk.end + 1)
         return [Chunk(chunk.sequence, chunk.end, chunk.end + 1) for chunk in chunks]
+
+    def with_draft(self, chunk: Chunk, guesses: Iterable[int]) -> Chunk:
+        """A stream's chunk with as many of these as there is room for, in place of any that it had."""
+        sequence = chunk.sequence
+        room = int(min(self.cache.reach(sequence, self.running), sequence.longest_with_these_keys)) - chunk.end
+        draft = tuple(guesses)[: max(room, 0)]
+        self.cache.extend(sequence, chunk.end + len(draft))
+        return chunk._replace(draft=draft)
 
     def awaited_media(self, sequence: Sequence) -> MediaSpan | None:
         """The first span that the sequence has yet to pass and that is not encoded."""
@@ -200,11 +219,8 @@ class Scheduler:
         self.cache.extend(sequence, end)
         return Chunk(sequence, sequence.computed, end)
 
-    def _with_draft(self, chunk: Chunk, most: int) -> Chunk:
+    def _with_lookup(self, chunk: Chunk, most: int) -> Chunk:
         sequence = chunk.sequence
         if sequence.proposer is None or self.cache.states:  # a state cannot be taken back to before a wrong guess
             return chunk
-        room = int(min(self.cache.reach(sequence, self.running), sequence.longest_with_these_keys)) - chunk.end
-        draft = tuple(sequence.proposer.propose(sequence.tokens, min(most, room)))
-        self.cache.extend(sequence, chunk.end + len(draft))
-        return chunk._replace(draft=draft)
+        return self.with_draft(chunk, sequence.proposer.propose(sequence.tokens, most))
