@@ -72,17 +72,19 @@ def _after_chunk(
     log_kept = tl.cumsum(log_decay, 0)
     fades = tl.exp(tl.where(later >= earlier, log_kept[:, None] - log_kept[None, :], float("-inf")))
     overlaps = tl.where(later > earlier, tl.dot(k, tl.trans(k), input_precision=PRECISION) * fades * beta[:, None], 0.0)
+    scores = tl.dot(q, tl.trans(k), input_precision=PRECISION) * fades
+    kept = tl.exp(log_kept)[:, None]
+    out = kept * tl.dot(q, memory, input_precision=PRECISION)
+    surprises = beta[:, None] * (v - kept * tl.dot(k, memory, input_precision=PRECISION))
+
     # Inverts 1 + overlaps, in blocks that double. A power series would cancel badly where keys repeat.
     inverse = tl.where(later == earlier, 1.0, tl.where((later ^ earlier) == 1, -overlaps, 0.0))
     for level in tl.static_range(1, LEVELS):
         across = tl.where((later ^ earlier) >> level == 1, overlaps, 0.0)
         inverse -= tl.dot(tl.dot(inverse, across, input_precision=PRECISION), inverse, input_precision=PRECISION)
 
-    kept = tl.exp(log_kept)[:, None]
-    surprises = beta[:, None] * (v - kept * tl.dot(k, memory, input_precision=PRECISION))
     deltas = tl.dot(inverse, surprises, input_precision=PRECISION)
-    scores = tl.dot(q, tl.trans(k), input_precision=PRECISION) * fades
-    out = tl.dot(scores, deltas, kept * tl.dot(q, memory, input_precision=PRECISION), input_precision=PRECISION)
+    out = tl.dot(scores, deltas, out, input_precision=PRECISION)
     log_last = tl.sum(tl.where(token == (1 << LEVELS) - 1, log_kept, 0.0), 0)
     deltas *= tl.exp(log_last - log_kept)[:, None]
     return tl.dot(tl.trans(k), deltas, memory * tl.exp(log_last), input_precision=PRECISION), out
