@@ -18,7 +18,7 @@ from manymodal.backends.plain.delta_net import L2_EPS
 _L2_EPS = tl.constexpr(L2_EPS)
 _WIDEST_TILE = 512
 _COLUMNS = 32
-_CHUNK = 32
+_CHUNK = 16  # rows. With 32 the registers spill
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -153,7 +153,7 @@ def delta_net(
     source: Tensor, gates: Tensor, spec: DeltaNet, states: Tensor, tables: StateTables, dtype: torch.dtype
 ) -> Tensor:
     """As `Program.delta_net`, with a result in `dtype`."""
-    shape, rows, is_exact = spec.shape, len(source), dtype == torch.float32
+    shape, rows = spec.shape, len(source)
     mixed = source.new_empty(rows, shape.qkv_width, dtype=torch.float32)
     block = min(power_of_two(shape.qkv_width), _WIDEST_TILE)
     _convolve[blocks_of(rows, rows_in_tile(block)), blocks_of(shape.qkv_width, block)](
@@ -164,15 +164,15 @@ def delta_net(
     recalled = source.new_empty(rows, shape.value_width, dtype=torch.float32)
     memories = states[:, (shape.taps - 1) * shape.qkv_width :]
     columns = min(power_of_two(shape.value_size, SMALLEST_DOT), _COLUMNS)
-    for sequences, chunk in (tables.short, 1), (tables.long, SMALLEST_DOT if is_exact else _CHUNK):
+    for sequences, chunk in (tables.short, 1), (tables.long, _CHUNK):
         if len(sequences):
             _delta_rule[len(sequences), shape.value_heads, blocks_of(shape.value_size, columns)](
                 mixed, gates, gates.stride(0), spec.decay_rate, spec.decay_bias,
                 memories, states.stride(0), sequences, recalled,
                 KEY_HEADS=shape.key_heads, HEADS=shape.value_heads, KEY_SIZE=shape.key_size,
                 VALUE_SIZE=shape.value_size, KEY_BLOCK=power_of_two(shape.key_size, SMALLEST_DOT), COLUMNS=columns,
-                LEVELS=chunk.bit_length() - 1, PRECISION="ieee" if is_exact else "tf32",
-                num_warps=4 if chunk == 1 else 8, num_stages=1, maxnreg=255,
+                LEVELS=chunk.bit_length() - 1, PRECISION="ieee" if dtype == torch.float32 else "tf32",
+                num_stages=1, maxnreg=255,
             )  # fmt: skip
 
     out, items = source.new_empty(recalled.shape, dtype=dtype), rows_in_tile(shape.value_size)
