@@ -12,6 +12,7 @@ from manymodal.core.errors import LoadError
 from manymodal.core.gguf_model import GgufModel
 
 SAFETENSORS = "model.safetensors"
+OTHER_TOKENIZER = ".other-tokenizer"
 _INDEX = ".index.json"
 _NAMED_WEIGHTS = re.compile(r"(\w[\w.-]*/)*\w[\w.-]*\.safetensors(\.index\.json)?")
 _SUBFOLDER = re.compile(r"(\w[\w.-]*)?")
@@ -31,6 +32,7 @@ class ConfigValues(SimpleNamespace):
 class Checkpoint:
     folder: Path
     gguf: GgufModel | None = None  # has the tokenizer and the weights, if the folder has only configs
+    adapter: Path | None = None  # a PEFT folder, without which its weights would give wrong answers
 
     def read_json(self, name: str) -> dict[str, Any]:
         """An absent file reads as empty."""
@@ -64,6 +66,11 @@ class Checkpoint:
             if not isinstance(module, dict) or not _SUBFOLDER.fullmatch(str(module.get("path", ""))):
                 raise LoadError(f"{self.folder / 'modules.json'} must list objects whose paths are plain subfolders.")
         return modules
+
+    @property
+    def other_tokenizer(self) -> Path | None:
+        """The folder of a tokenizer that takes the place of its own."""
+        return folder if (folder := self.folder / OTHER_TOKENIZER).is_dir() else None
 
     @property
     def model_type(self) -> str:

@@ -9,7 +9,7 @@ import torch
 from manymodal.backends.ops import Backend, LowRank, Matrix
 from manymodal.core.adapter import Adapter
 from manymodal.core.errors import LoadError
-from manymodal.weights.lora.names import HEAD, common_name, is_embedding
+from manymodal.weights.lora.names import HEAD, common_name, is_embedding, misfit
 from manymodal.weights.lora.tensors import Factors
 from manymodal.weights.roles import is_in_encoder
 from manymodal.weights.weight import StoredRows, Weight
@@ -94,12 +94,9 @@ class AdapterTable:
         name = common_name(module)
         places = self._places.get(name) or (self._tied_head(factors.shape) if name == HEAD else [])
         if not places:
-            raise LoadError(_why_no_place(module))
+            raise _why_no_place(module, factors)
         if (shape := places[0].shape) != factors.shape:
-            raise LoadError(
-                f"It is for a {module} of shape {list(factors.shape)}, but this model's has {list(shape)}. "
-                "It was trained on another base."
-            )
+            raise misfit(module, factors.shape, shape)
         if sum(len(run.rows) for place in places for _, run in place.runs) != shape[0]:
             raise LoadError(f"It changes {module}, which this model does not keep as one matrix. {_SERVE_IT_ALONE}")
         return places
@@ -111,9 +108,9 @@ class AdapterTable:
         return self._places[heads[0]] if len(heads) == 1 and is_embedding(heads[0]) else []
 
 
-def _why_no_place(module: str) -> str:
+def _why_no_place(module: str, factors: Factors) -> LoadError:
     if "expert" in module:
-        return f"It changes {module}, and stacked experts take no adapters. {_SERVE_IT_ALONE}"
+        return LoadError(f"It changes {module}, and stacked experts take no adapters. {_SERVE_IT_ALONE}")
     if module.endswith("kv_b_proj"):
-        return f"It changes {module}, which is absorbed into latent attention. {_SERVE_IT_ALONE}"
-    return f"It changes {module}, and this model has no such linear layer. It may have been trained on another base."
+        return LoadError(f"It changes {module}, which is absorbed into latent attention. {_SERVE_IT_ALONE}")
+    return misfit(module, factors.shape, None)

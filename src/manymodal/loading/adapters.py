@@ -8,26 +8,11 @@ from torch import Tensor
 
 from manymodal.core.adapter import Adapter
 from manymodal.core.errors import LoadError
-from manymodal.loading.hub import Origin
-from manymodal.weights.lora.config import CONFIG_FILE
 from manymodal.weights.lora.names import HEAD, common_name, is_embedding
-from manymodal.weights.lora.tensors import WEIGHT_FILES, Lora
+from manymodal.weights.lora.tensors import Lora
 from manymodal.weights.store import Weights
 
 _NOT_BESIDE_A_BASE = "That cannot run beside the base. Serve the adapter as a model of its own, which merges it."
-
-
-def fetch_adapter(origin: Origin) -> Path:
-    """The folder with its config and weights."""
-    if origin.folder:
-        return origin.folder
-    if Path(origin.model).expanduser().is_file():
-        raise LoadError(f"It is a file. Name the folder that holds {CONFIG_FILE}.")
-    for name in WEIGHT_FILES:
-        folder = origin.download_files([CONFIG_FILE, name])
-        if (folder / name).is_file():
-            break
-    return folder
 
 
 def read_adapter(name: str, folder: Path, base_weights: Callable[[], Weights]) -> Adapter:

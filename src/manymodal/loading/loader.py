@@ -1,7 +1,8 @@
 """Sizes a model, and reads its weights into an engine. There is a subclass for each kind of engine."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Generic, NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ from tqdm import tqdm
 
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.core.engine import Engine
+from manymodal.core.errors import LoadError
 from manymodal.families.base import AnyFamily
 from manymodal.loading.footprint import Footprint
 from manymodal.weights.store import Weights
@@ -34,7 +36,7 @@ class Loader(ABC, Generic[F]):
     def load(self, footprint: Footprint) -> Engine: ...
 
     @contextmanager
-    def _weights(self, unused: Iterable[str] = ()) -> Iterator[Weights]:
+    def _weights(self, unused: Collection[str] = ()) -> Iterator[Weights]:
         """To be read whole, but for what the patterns in `unused` match and what is harmless in any model."""
         weights, name = Weights.of(self.family.checkpoint), self.entry.served_name
         size = sum(info.size * info.itemsize for info in weights.stored.values())
@@ -43,6 +45,9 @@ class Loader(ABC, Generic[F]):
             weights.on_read = progress.update
             yield weights
             progress.update(size - progress.n)
+        for tensor in sorted({*weights.required} - weights.claimed):
+            if not any(re.search(pattern, tensor) for pattern in unused):
+                raise LoadError(f"Its adapter needs the tensor {tensor}, which the base model has no place for.")
         check_unread(weights.folder, weights.unread(), weights.claimed, unused)
 
 

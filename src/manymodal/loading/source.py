@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,8 +23,11 @@ from manymodal.loading.chat import ChatLoader
 from manymodal.loading.embedding import EmbeddingLoader
 from manymodal.loading.engine_choice import check_flags
 from manymodal.loading.gpu_check import check_gpu
-from manymodal.loading.hub import DownloadFailed, Origin
+from manymodal.loading.hub import DownloadFailed
 from manymodal.loading.loader import Loader, Plan
+from manymodal.loading.model_files import ModelFiles
+from manymodal.loading.overlay import without_overlay_paths
+from manymodal.loading.override_check import check_overrides
 from manymodal.loading.quantization_check import check_quantization, without_needless_flag
 from manymodal.loading.speech import SpeechLoader
 from manymodal.media.fetch import FetchPolicy
@@ -50,25 +53,25 @@ class LoadedModel:
 class ModelSource:
     def __init__(self, entry: ModelEntry, settings: Settings) -> None:
         self.entry = entry = settings.completed(entry)
-        self._origin = Origin(entry.model, entry.hub, entry.revision, settings.hf_token, settings.offline)
+        self._files = ModelFiles(entry, settings)
         self._settings = settings
 
     def describe(self) -> Description:
         """From the config alone."""
         with self._explained():
-            checkpoint = self._origin.locate(config_only=True)
+            checkpoint = self._files.locate(config_only=True)
             return family_for(checkpoint).describe(checkpoint, self.entry.max_model_len)
 
     def version(self) -> object:
         """Changes when the files of a model on disk do."""
         try:
-            return {path: path.stat().st_mtime_ns for path in self._origin.local_files()}
+            return {path: path.stat().st_mtime_ns for path in self._files.local_files()}
         except OSError:
             return None
 
     def load_family(self) -> AnyFamily:
         with self._explained():
-            return self._family_of(self._origin.locate())
+            return self._family_of(self._files.locate())
 
     def _family_of(self, checkpoint: Checkpoint) -> AnyFamily:
         entry, settings = self.entry, self._settings
@@ -79,6 +82,7 @@ class ModelSource:
             entry.max_model_len, policy, entry.options, entry.sampling.model_dump(exclude_none=True)
         )
         family = family_for(checkpoint)(checkpoint, options)
+        check_overrides(family, entry)
         family.warm_up()
         return family
 
@@ -88,7 +92,7 @@ class ModelSource:
             try:
                 return self._plan(family)
             except DownloadFailed:
-                if cached := self._origin.whole_in_cache():
+                if cached := self._files.whole_in_cache(family.checkpoint):
                     return self._plan(self._family_of(cached))
                 raise
 
@@ -100,7 +104,7 @@ class ModelSource:
             check_quantization(family, entry, device)
         elif "quantization_config" in family.checkpoint.config:
             raise LoadError("Quantized speech and embedding checkpoints are not supported.")
-        self._origin.fetch_weights(family.checkpoint)
+        self._files.fetch_weights(family.checkpoint)
         loader = _LOADERS[family.tasks[0]](family, entry, self._settings, device)
         return Plan(loader, loader.measure())
 
@@ -120,11 +124,11 @@ class ModelSource:
     def read_adapter(self, name: str, path: str) -> Adapter:
         """From a folder or a hub. Whether it fits the model shows when it is attached."""
         with self._explained(f"the adapter {name} from {path}"):
-            folder = adapters.fetch_adapter(replace(self._origin, model=path, revision=None))
+            folder = self._files.fetch_adapter(path)
             return adapters.read_adapter(name, folder, self._base_weights)
 
     def _base_weights(self) -> Weights:
-        self._origin.fetch_weights(checkpoint := self._origin.locate())
+        self._files.fetch_weights(checkpoint := self._files.locate())
         return Weights.of(checkpoint)
 
     @contextmanager
@@ -135,6 +139,7 @@ class ModelSource:
             raise
         except Exception as error:
             reason = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
+            reason = without_overlay_paths(reason, self.entry.model)
             kind = InsufficientMemory if hardware.is_out_of_memory(error) else LoadError
             raise kind(f"Cannot load {subject or self.entry.model}. {' '.join(reason.split())}") from error
 

@@ -50,13 +50,15 @@ class Tokenizer:
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, kind: Any = AutoTokenizer, **options: Any) -> "Tokenizer":
+        # Another's is read beside its own config.json, by which transformers chooses the class.
+        folder = other.resolve() if (other := checkpoint.other_tokenizer) else checkpoint.folder
         try:
-            tokenizer = cls(kind.from_pretrained(checkpoint.folder, trust_remote_code=False, **options))
+            tokenizer = cls(kind.from_pretrained(folder, trust_remote_code=False, **options))
         except Exception as error:
-            raise LoadError(f"The tokenizer in {checkpoint.folder} cannot be loaded: {error}") from error
+            raise LoadError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
         # Without its files, transformers builds a tokenizer that knows only the special tokens.
         if set(tokenizer.encode("a 1")) <= tokenizer.special_ids:
-            raise LoadError(f"{checkpoint.folder} has no tokenizer vocabulary, such as tokenizer.json.")
+            raise LoadError(f"{folder} has no tokenizer vocabulary, such as tokenizer.json.")
         return tokenizer
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:

@@ -1,7 +1,7 @@
 """A checkpoint's tensors by name. Each is checked against the shape that the config calls for."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -15,6 +15,8 @@ from manymodal.weights.formats.pytorch import PytorchFile
 from manymodal.weights.formats.quantized.files import QuantizedFiles
 from manymodal.weights.formats.quantized.module import Unreadable
 from manymodal.weights.formats.safetensors import SafetensorsFile
+from manymodal.weights.lora.merged import MergedTensors
+from manymodal.weights.lora.tensors import Lora
 from manymodal.weights.weight import Values, Weight, dequantized
 
 
@@ -30,10 +32,23 @@ class Weights:
         self._file_of = {name: file for file in files for name in file.tensors}
         self.stored: Mapping[str, TensorInfo] = {name: file.tensors[name] for name, file in self._file_of.items()}
         self.claimed: set[str] = set()  # the names that have been asked for
+        self.required: Collection[str] = ()  # an adapter's tensors that the base lacks, which must all be claimed
+        self._coded = {name for name, info in self.stored.items() if info.coding}
         self._prefix = ""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Weights":
+        """With its adapter merged in, if it has one."""
+        weights = cls._of_files(checkpoint)
+        if checkpoint.adapter and not weights.unreadable:
+            merged = MergedTensors(Lora.read(checkpoint.adapter), dict(weights._file_of), checkpoint.model_type)
+            weights.required = merged.tensors.keys() - weights.stored.keys()
+            weights._file_of |= dict.fromkeys(merged.tensors, merged)
+            weights.stored = {**weights.stored, **merged.tensors}
+        return weights
+
+    @classmethod
+    def _of_files(cls, checkpoint: Checkpoint) -> "Weights":
         if gguf := checkpoint.gguf:
             return cls(Path(gguf.first.name), [GgufTensors(gguf, checkpoint.config)])
         folder, files = checkpoint.folder, [_open(checkpoint.folder / n) for n in checkpoint.stored_weight_files()]
@@ -48,8 +63,8 @@ class Weights:
         """But for the bias of zeros that some quantizers give every layer."""
 
         def is_blank(name: str) -> bool:
-            matrix = self.stored.get(name.removesuffix("bias") + "weight")
-            return bool(matrix and matrix.coding) and not dequantized(self._file_of[name].read(name)).any()
+            matrix = name.removesuffix("bias") + "weight"
+            return matrix in self._coded and not dequantized(self._file_of[name].read(name)).any()
 
         return {name for name in self.stored.keys() - self.claimed if not is_blank(name)}
 

@@ -12,6 +12,7 @@ from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
 
 CONFIG_FILE = "adapter_config.json"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order of preference
 MERGE_IT = "Merge it into its base with PEFT's merge_and_unload, and serve the result."
 
 _UNSUPPORTED = {
@@ -97,9 +98,6 @@ class LoraConfig(BaseModel):
     def scale(self, module: str) -> float:
         rank = self.rank(module)
         return _by_pattern(self.alpha_pattern, module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
-
-    def saves_whole(self, name: str) -> bool:
-        return any(f"{module}." in f".{name}" for module in self.modules_to_save or ())
 
     def targets(self, module: str) -> bool:
         targets = self.target_modules

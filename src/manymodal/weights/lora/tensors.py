@@ -14,10 +14,8 @@ from torch import Tensor
 from manymodal.core.errors import LoadError
 from manymodal.weights.formats.pytorch import PytorchFile
 from manymodal.weights.formats.safetensors import SafetensorsFile
-from manymodal.weights.lora.config import CONFIG_FILE, MERGE_IT, LoraConfig
+from manymodal.weights.lora.config import CONFIG_FILE, MERGE_IT, WEIGHT_FILES, LoraConfig
 from manymodal.weights.lora.names import HEAD, common_name, is_embedding
-
-WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order of preference
 
 _PEFT_PREFIX = "base_model.model."
 # Trainers that save a state dict themselves leave the adapter's name, "default", in the keys.
@@ -65,6 +63,8 @@ class Lora:
                 whole[name.replace(".base_layer.", ".")] = tensor
         if not halves:
             raise LoadError(f"{folder} holds no LoRA factors.")
+        if config.modules_to_save and not whole:
+            raise LoadError(f"It lacks the tensors of its modules_to_save: {', '.join(config.modules_to_save)}.")
         try:
             factors = {module: _factors(config, module, pair, kind) for (module, kind), pair in halves.items()}
         except re.error as error:
