@@ -1,4 +1,4 @@
-"""What a load makes of the tensors that it finds: those left over, those in .bin files, and adapters."""
+"""What a load makes of the tensors that it finds: those left over, and those in .bin files."""
 
 import json
 import logging
@@ -7,7 +7,6 @@ import shutil
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 from manymodal.core.errors import LoadError
@@ -142,11 +141,3 @@ def test_a_bin_file_that_holds_code_or_is_cut_short_is_refused(tiny_text, tmp_pa
     with pytest.raises(LoadError, match="never run"):
         load(tmp_path)
     assert not (tmp_path / "ran").exists()
-
-
-@each_path
-def test_a_folder_with_an_adapter_is_refused(tiny_text, tmp_path, path):
-    folder = changed(tiny_text, tmp_path)
-    (folder / transformers.utils.ADAPTER_CONFIG_NAME).write_text(json.dumps({"peft_type": "LORA"}))
-    with pytest.raises(LoadError, match=r"LoRA adapter \(adapter_config\.json\)"):
-        load(folder, **path)

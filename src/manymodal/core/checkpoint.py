@@ -33,6 +33,7 @@ class Checkpoint:
     folder: Path
     gguf: GgufModel | None = None  # has the tokenizer and the weights, if the folder has only configs
     adapter: Path | None = None  # a PEFT folder, without which its weights would give wrong answers
+    has_given_template: bool = False  # its chat template is the operator's
 
     def read_json(self, name: str) -> dict[str, Any]:
         """An absent file reads as empty."""

@@ -49,6 +49,7 @@ class BaseFamily(ABC, Generic[R, P, E]):
     tokenizer: Tokenizer
     vocabulary: int
     template: ChatTemplate | None = None
+    takes_given_template = False  # it is not a chat model, but writes its inputs with an operator's template
 
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
         self.checkpoint = checkpoint

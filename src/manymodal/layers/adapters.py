@@ -9,12 +9,10 @@ import torch
 from manymodal.backends.ops import Backend, LowRank, Matrix
 from manymodal.core.adapter import Adapter
 from manymodal.core.errors import LoadError
+from manymodal.weights.lora.config import SERVE_IT_ALONE
 from manymodal.weights.lora.names import HEAD, common_name, is_embedding, misfit
 from manymodal.weights.lora.tensors import Factors
-from manymodal.weights.roles import is_in_encoder
 from manymodal.weights.weight import StoredRows, Weight
-
-_SERVE_IT_ALONE = "Serve the adapter as a model of its own, which merges it into its base."
 
 
 @dataclass(eq=False)
@@ -87,10 +85,6 @@ class AdapterTable:
             self._places[common_name(tensor.removesuffix(".weight"))].append(place)
 
     def _places_of(self, module: str, factors: Factors) -> list[_Place]:
-        if is_in_encoder(module):
-            if factors.changes_nothing:
-                return []
-            raise LoadError(f"It changes {module}, in a vision or audio tower. {_SERVE_IT_ALONE}")
         name = common_name(module)
         places = self._places.get(name) or (self._tied_head(factors.shape) if name == HEAD else [])
         if not places:
@@ -98,7 +92,7 @@ class AdapterTable:
         if (shape := places[0].shape) != factors.shape:
             raise misfit(module, factors.shape, shape)
         if sum(len(run.rows) for place in places for _, run in place.runs) != shape[0]:
-            raise LoadError(f"It changes {module}, which this model does not keep as one matrix. {_SERVE_IT_ALONE}")
+            raise LoadError(f"It changes {module}, which this model does not keep as one matrix. {SERVE_IT_ALONE}")
         return places
 
     def _tied_head(self, shape: tuple[int, int]) -> list[_Place]:
@@ -110,7 +104,7 @@ class AdapterTable:
 
 def _why_no_place(module: str, factors: Factors) -> LoadError:
     if "expert" in module:
-        return LoadError(f"It changes {module}, and stacked experts take no adapters. {_SERVE_IT_ALONE}")
+        return LoadError(f"It changes {module}, which runs among the stacked experts. {SERVE_IT_ALONE}")
     if module.endswith("kv_b_proj"):
-        return LoadError(f"It changes {module}, which is absorbed into latent attention. {_SERVE_IT_ALONE}")
+        return LoadError(f"It changes {module}, which is absorbed into latent attention. {SERVE_IT_ALONE}")
     return misfit(module, factors.shape, None)

@@ -50,7 +50,7 @@ def _merged(stated: Any, value: Any) -> Any:
 
 
 def _settle_rope(config: dict[str, Any], stated: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
-    """RoPE has an old spelling and a new one. Left side by side, they would lose the override, or the base frequency."""
+    """RoPE has an old spelling and a new one. Side by side, they would lose the override or the base frequency."""
     before = stated.get(_OLD_ROPE) or stated.get(_ROPE) or {}
     given = next((key for key in (_ROPE, _OLD_ROPE) if key in overrides), None)
     if not isinstance(rope := (config[given] or {}) if given else before, dict):

@@ -18,7 +18,7 @@ from manymodal.weights.lora.config import CONFIG_FILE, WEIGHT_FILES, LoraConfig
 
 
 @contextmanager
-def _about(subject: str) -> Iterator[None]:
+def about(subject: str) -> Iterator[None]:
     try:
         yield
     except LoadError as error:
@@ -58,7 +58,7 @@ class ModelFiles:
         if not (adapter := self._adapter_in(checkpoint)):
             return self._assembled(checkpoint, None, config_only)
         if (origin := self._base_of(adapter)) != self._origin:
-            with _about(f"It is an adapter for {origin.model}, which"):
+            with about(f"It is an adapter for {origin.model}, which"):
                 checkpoint = origin.locate(config_only=config_only)
                 if _has_adapter(checkpoint.folder):
                     raise LoadError("That is an adapter too. Merge it into its own base first.")
@@ -123,8 +123,9 @@ class ModelFiles:
         if entry.hf_overrides:
             overlay.write("config.json", overridden(base.config, entry.hf_overrides))
         if entry.tokenizer and not config_only:
-            with _about(f"Its tokenizer {entry.tokenizer}"):
+            with about(f"Its tokenizer {entry.tokenizer}"):
                 overlay_parts.add_tokenizer(overlay, self._other(entry.tokenizer).locate())
         if entry.chat_template:
             overlay_parts.add_templates(overlay, read_given_templates(entry.chat_template))
+            overlay.has_given_template = True
         return overlay

@@ -32,7 +32,7 @@ def _check_adapter(family: Family, entry: ModelEntry) -> None:
 
 
 def _check_template(family: AnyFamily) -> None:
-    if not isinstance(family, Family):
+    if not (isinstance(family, Family) or family.takes_given_template):
         raise LoadError("It is not a chat model, so it takes no chat template. Leave --chat-template out.")
     sources = template_sources(family.checkpoint)
     for source in sources.values():
@@ -40,6 +40,8 @@ def _check_template(family: AnyFamily) -> None:
             render_jinja_template(conversations=[], chat_template=source)
         except TemplateSyntaxError as error:
             raise LoadError(f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}") from error
+    if not isinstance(family, Family):
+        return
     if not family.template or family.template.source != sources["default"] or _chats_without_template(family):
         raise LoadError("Its chat format is fixed, and comes from no template. Leave --chat-template out.")
 

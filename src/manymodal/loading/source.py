@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,8 @@ from manymodal.core.tasks import Task
 from manymodal.families.base import AnyFamily, Description, FamilyOptions
 from manymodal.families.chat import Family
 from manymodal.families.registry import family_for
-from manymodal.loading import adapters, hardware
+from manymodal.loading import hardware
+from manymodal.loading.adapters import adapter_of
 from manymodal.loading.chat import ChatLoader
 from manymodal.loading.embedding import EmbeddingLoader
 from manymodal.loading.engine_choice import check_flags
@@ -31,6 +32,7 @@ from manymodal.loading.override_check import check_overrides
 from manymodal.loading.quantization_check import check_quantization, without_needless_flag
 from manymodal.loading.speech import SpeechLoader
 from manymodal.media.fetch import FetchPolicy
+from manymodal.weights.lora.tensors import Lora
 from manymodal.weights.store import Weights
 
 # By a family's main task.
@@ -122,12 +124,17 @@ class ModelSource:
             return LoadedModel(name, plan.loader.family, engine)
 
     def read_adapter(self, name: str, path: str) -> Adapter:
-        """From a folder or a hub. Whether it fits the model shows when it is attached."""
+        """From a folder or a hub. It may still be refused when it is attached."""
         with self._explained(f"the adapter {name} from {path}"):
-            folder = self._files.fetch_adapter(path)
-            return adapters.read_adapter(name, folder, self._base_weights)
+            lora = Lora.read(self._files.fetch_adapter(path))
+            return adapter_of(name, lora, self._weights_on_disk(), self._fetched_weights)
 
-    def _base_weights(self) -> Weights:
+    def _weights_on_disk(self) -> Weights | None:
+        with suppress(LoadError):  # whatever is wrong with the base is for its own load to say
+            return Weights.of(self._files.locate(config_only=True))
+        return None
+
+    def _fetched_weights(self) -> Weights:
         self._files.fetch_weights(checkpoint := self._files.locate())
         return Weights.of(checkpoint)
 

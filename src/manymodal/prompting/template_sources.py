@@ -29,10 +29,8 @@ def _stated_in(checkpoint: Checkpoint, name: str) -> dict[str, str]:
 
 def tokenizer_templates(checkpoint: Checkpoint, tokenizer: "Tokenizer | None" = None) -> dict[str, str]:
     """Files of their own outrank those within tokenizer_config.json or a GGUF file."""
-    folder = checkpoint.folder
-    files = {"default": folder / TEMPLATE_FILE} | {
-        path.stem: path for path in folder.glob(f"{NAMED_TEMPLATES}/*.jinja")
-    }
+    named = {path.stem: path for path in checkpoint.folder.glob(f"{NAMED_TEMPLATES}/*.jinja")}
+    files = {"default": checkpoint.folder / TEMPLATE_FILE} | named
     sources = {name: path.read_text(encoding="utf-8-sig") for name, path in files.items() if path.is_file()}
     if sources or not tokenizer:
         return sources or _stated_in(checkpoint, "tokenizer_config.json")
