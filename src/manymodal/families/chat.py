@@ -81,9 +81,12 @@ class Family(BaseFamily[Request, Prompt, Event]):
         self.context_length = dimensions.context_length(self.text_config, options.max_model_len)
         self.runs_on_vllm = self.runs_on_vllm and not checkpoint.gguf
 
-        tokenizer = GgufVocabulary(checkpoint.gguf).tokenizer() if checkpoint.gguf else self.load_tokenizer()
+        gguf = None if checkpoint.other_tokenizer else checkpoint.gguf
+        tokenizer = GgufVocabulary(gguf).tokenizer() if gguf else self.load_tokenizer()
         self.tokenizer = tokenizer
         sources = self.template_sources()
+        if sources and checkpoint.has_given_template:  # it outranks even a template that the family brings
+            sources = template_sources(checkpoint)
         self.controls = ControlTokens(tokenizer, "".join(sources.values()), self.markers)
 
         self.generation_config = read_generation_config(checkpoint, self.text_config)

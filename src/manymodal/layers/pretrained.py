@@ -6,6 +6,7 @@ from typing import Any
 
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
+from manymodal.layers.adapter_hooks import apply_adapter
 from manymodal.weights.unread import check_unread
 
 # Quantizers store more than each of their kernels reads, such as a bias of zeros.
@@ -24,4 +25,6 @@ def load_pretrained(kind: Any, checkpoint: Checkpoint, *, unused: Sequence[str] 
     prefix = f"{model.base_model_prefix}."  # which a checkpoint may have or lack, whatever the class does
     read = [prefix, *(name.removeprefix(prefix) for name in model.state_dict())]
     check_unread(folder, report["unexpected_keys"], read, unused)
+    if checkpoint.adapter:
+        apply_adapter(model, checkpoint.adapter)
     return model

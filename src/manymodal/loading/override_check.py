@@ -3,15 +3,11 @@
 import copy
 from contextlib import suppress
 
-from jinja2 import TemplateSyntaxError
-from transformers.utils.chat_template_utils import render_jinja_template
-
 from manymodal.config.settings import ModelEntry
 from manymodal.core.errors import LoadError, Unsupported
 from manymodal.core.request import Chat, Message
 from manymodal.families.base import AnyFamily
 from manymodal.families.chat import Family
-from manymodal.prompting.template_sources import template_sources
 
 
 def check_overrides(family: AnyFamily, entry: ModelEntry) -> None:
@@ -32,17 +28,10 @@ def _check_adapter(family: Family, entry: ModelEntry) -> None:
 
 
 def _check_template(family: AnyFamily) -> None:
-    if not (isinstance(family, Family) or family.takes_given_template):
-        raise LoadError("It is not a chat model, so it takes no chat template. Leave --chat-template out.")
-    sources = template_sources(family.checkpoint)
-    for source in sources.values():
-        try:
-            render_jinja_template(conversations=[], chat_template=source)
-        except TemplateSyntaxError as error:
-            raise LoadError(f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}") from error
     if not isinstance(family, Family):
-        return
-    if not family.template or family.template.source != sources["default"] or _chats_without_template(family):
+        if not family.takes_given_template:
+            raise LoadError("It is not a chat model, so it takes no chat template. Leave --chat-template out.")
+    elif not family.template or _chats_without_template(family):
         raise LoadError("Its chat format is fixed, and comes from no template. Leave --chat-template out.")
 
 
