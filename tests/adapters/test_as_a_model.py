@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as tf
 
-from manymodal import Model
+import manymodal
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.core.errors import LoadError
 from manymodal.loading.source import ModelSource
@@ -67,7 +67,7 @@ def test_an_embedding_model_takes_its_pooling_from_the_adapters_folder(tmp_path,
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text('{"word_embedding_dimension": 24, "pooling_mode_mean_tokens": true}')
     expected = adapted(**tokenizer("A river", return_tensors="pt")).last_hidden_state[0].mean(0).detach()
-    with Model(str(folder), engine=engine, dtype="float32", device="cpu") as model:
+    with manymodal.load(folder, engine=engine, dtype="float32", device="cpu") as model:
         assert distance(torch.as_tensor(model.embed(["A river"])[0]), expected) < 1e-4
 
 

@@ -106,6 +106,8 @@ class ModelSource:
             check_quantization(family, entry, device)
         elif "quantization_config" in family.checkpoint.config:
             raise LoadError("Quantized speech and embedding checkpoints are not supported.")
+        if entry.draft_model and not isinstance(family, Family):
+            raise LoadError("Only a chat model can use a draft model. Leave it out.")
         self._files.fetch_weights(family.checkpoint)
         loader = _LOADERS[family.tasks[0]](family, entry, self._settings, device)
         return Plan(loader, loader.measure())
