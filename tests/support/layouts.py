@@ -87,8 +87,73 @@ def deepseek_v2(c):
     moe |= {"gate.weight": (experts, d)}
     if c["topk_method"] == "noaux_tc":
         moe |= {"gate.e_score_correction_bias": (experts,)}
-    dense = _mlp(d, c["intermediate_size"])
-    return _decoder(c, lambda n: prefixed("self_attn", plain(attention)) | prefixed("mlp", moe if n else dense))
+    dense, first = _mlp(d, c["intermediate_size"]), c["first_k_dense_replace"]
+    return _decoder(c, lambda n: prefixed("self_attn", plain(attention)) | prefixed("mlp", dense if n < first else moe))
+
+
+def _qwen3_mlp(c):
+    d, experts, inner = c["hidden_size"], c.get("num_experts"), c.get("moe_intermediate_size")
+    if not experts:
+        return _mlp(d, c["intermediate_size"])
+    mlp = {
+        "qwen3_next": repeated("experts", experts, _mlp(d, inner)),
+        "qwen3_vl_moe_text": {
+            "experts.gate_up_proj": (experts, d, 2 * inner),
+            "experts.down_proj": (experts, inner, d),
+        },
+        "qwen3_5_moe_text": {"experts.gate_up_proj": (experts, 2 * inner, d), "experts.down_proj": (experts, d, inner)},
+    }[c["model_type"]]
+    if shared := c.get("shared_expert_intermediate_size"):
+        mlp |= prefixed("shared_expert", _mlp(d, shared)) | plain({"shared_expert_gate": (1, d)})
+    return mlp | plain({"gate": (experts, d)})
+
+
+def _delta_net(c):
+    d, heads, size = c["hidden_size"], c["linear_num_value_heads"], c["linear_value_head_dim"]
+    z, qkv = heads * size, heads * size + 2 * c["linear_num_key_heads"] * c["linear_key_head_dim"]
+    widths = {"qkvz": qkv + z, "ba": 2 * heads}
+    widths = widths if c["model_type"] == "qwen3_next" else {"qkv": qkv, "z": z, "b": heads, "a": heads}
+    matrices = {f"in_proj_{name}": (width, d) for name, width in widths.items()} | {"out_proj": (d, z)}
+    return plain(matrices | {"conv1d": (qkv, 1, 4), "norm": (size,)}) | dict.fromkeys(["A_log", "dt_bias"], (heads,))
+
+
+def qwen3_next(c):
+    """And the decoders of Qwen3.5 and Qwen3-VL. Without the mtp tensors."""
+    is_hybrid, size = "linear_num_key_heads" in c, c["head_dim"]
+    attention = _attention(c) | prefixed("self_attn", plain({"q_norm": (size,), "k_norm": (size,)}))
+    attention["self_attn.q_proj.weight"] = ((1 + is_hybrid) * c["num_attention_heads"] * size, c["hidden_size"])
+
+    def layer_at(index):
+        is_recurrent = is_hybrid and (index + 1) % c["full_attention_interval"]
+        return (prefixed("linear_attn", _delta_net(c)) if is_recurrent else attention) | prefixed("mlp", _qwen3_mlp(c))
+
+    return _decoder(c, layer_at)
+
+
+def qwen3_vl(c):
+    vision, text = c["vision_config"], qwen3_next(c["text_config"] | {"tie_word_embeddings": c["tie_word_embeddings"]})
+    d, inner = vision["hidden_size"], vision["intermediate_size"]
+    block = {name.replace("mlp.", "mlp.linear_"): shape for name, shape in _timm_block(d, inner).items()}
+    merger = {"linear_fc1": (4 * d, 4 * d), "linear_fc2": (vision["out_hidden_size"], 4 * d)}
+    deepstack = len(vision["deepstack_visual_indexes"])
+    tower = {
+        **repeated("blocks", vision["depth"], block),
+        **repeated("deepstack_merger_list", deepstack, biased(merger | {"norm": (4 * d,)})),
+        **prefixed("merger", biased(merger | {"norm": (d,)})),
+        **biased({"patch_embed.proj": (d, 3, 2, 16, 16)}),
+        "pos_embed.weight": (vision["num_position_embeddings"], d),
+    }
+    nested = {name.replace("model.", "model.language_model."): shape for name, shape in text.items()}
+    return nested | prefixed("model.visual", tower)
+
+
+def qwen2_5_vl(c):
+    d, inner = c["vision_config"]["hidden_size"], c["vision_config"]["intermediate_size"]
+    block = biased({"attn.qkv": (3 * d, d), "attn.proj": (d, d)}) | plain({"norm1": (d,), "norm2": (d,)})
+    block |= prefixed("mlp", biased({"gate_proj": (inner, d), "up_proj": (inner, d), "down_proj": (d, inner)}))
+    merger = biased({"mlp.0": (4 * d, 4 * d), "mlp.2": (c["hidden_size"], 4 * d)}) | plain({"ln_q": (d,)})
+    tower = repeated("blocks", c["vision_config"]["depth"], block) | prefixed("merger", merger)
+    return qwen2(c) | prefixed("visual", tower | plain({"patch_embed.proj": (d, 3, 2, 14, 14)}))
 
 
 def _timm_block(width, inner):
@@ -172,13 +237,18 @@ def chatglm(c):
     )
 
 
-_LAYOUTS = {"qwen2_moe": qwen2, "qwen3": qwen2} | {
+_LAYOUTS = {"qwen2_moe": qwen2, "qwen3": qwen2, "deepseek_v3": deepseek_v2}
+_LAYOUTS |= dict.fromkeys(["qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], qwen3_vl)
+_LAYOUTS |= {
     layout.__name__: layout
     for layout in (
         qwen2,
         deepseek_v2,
         deepseek_vl_v2,
         qwen2_vl,
+        qwen2_5_vl,
+        qwen3_vl,
+        qwen3_next,
         qwen2_audio,
         qwen,
         chatglm,

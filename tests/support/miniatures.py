@@ -48,6 +48,16 @@ TEXT_CONFIGS = {
         norm_topk_prob=True,
         mlp_only_layers=[0],
     ),
+    "qwen3_5_text": lambda: tf.Qwen3_5TextConfig(**_DECODER, **published.DELTA_NET, attention_bias=True),
+    "qwen3_5_moe_text": lambda: tf.Qwen3_5MoeTextConfig(
+        **_DECODER, **published.DELTA_NET, **published.EXPERTS, shared_expert_intermediate_size=20
+    ),
+    "glm4_moe_lite": lambda: tf.Glm4MoeLiteConfig(
+        **_DECODER | {"num_key_value_heads": 6},
+        **{key: size for key, size in published.DEEPSEEK.items() if key.endswith(("_rank", "_dim", "_experts"))},
+        moe_intermediate_size=20,
+        rope_interleave=False,
+    ),
     "windowed": lambda: tf.MistralConfig(**_DECODER, sliding_window=8),
     "smollm3": lambda: tf.SmolLM3Config(**_DECODER, no_rope_layer_interval=2, **_TOKEN_IDS),
     "gemma3_text": lambda: tf.Gemma3TextConfig(
@@ -115,17 +125,6 @@ def llava(folder, template=tokenizers.WITH_IMAGES):
     config = tf.LlavaConfig(
         vision_config=tf.CLIPVisionConfig(**_TOWER), text_config=tf.LlamaConfig(**_DECODER), image_token_index=3
     )
-    return _save_random(tf.AutoModelForImageTextToText, config, folder)
-
-
-def qwen2_5_vl(folder):
-    """A model of no family of ours, whose processor has a video part."""
-    stated = json.loads((published.qwen2_vl(folder) / "config.json").read_text())
-    for path in folder.glob("model*"):
-        path.unlink()
-    vision = {"depth": 2, "hidden_size": 40, "intermediate_size": 56, "num_heads": 2, "out_hidden_size": 48}
-    del stated["model_type"]
-    config = tf.Qwen2_5_VLConfig(**stated | {"vision_config": vision | {"fullatt_block_indexes": [1]}})
     return _save_random(tf.AutoModelForImageTextToText, config, folder)
 
 

@@ -39,6 +39,21 @@ DEEPSEEK = _QWEN | {
     "topk_group": 2,
     "routed_scaling_factor": 2.0,
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+_SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 50}
+DELTA_NET = {
+    "head_dim": 40,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 12,
+}
+_INTERLEAVED = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [4, 3, 3]}
+_QWEN3_VL = {"head_dim": 20, "rope_scaling": _INTERLEAVED}
+_QWEN3_5 = DELTA_NET | {"rope_parameters": _INTERLEAVED | {"rope_theta": 100.0, "partial_rotary_factor": 0.5}}
+_QWEN_TOWER = {"depth": 3, "hidden_size": 40, "intermediate_size": 56, "num_heads": 2, "out_hidden_size": 48}
+_SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True}
 _YARN = {
     "type": "yarn",
     "factor": 16,
@@ -106,14 +121,17 @@ def deepseek_v2(folder, **changes):
     return write_model(folder, DEEPSEEK | {"rope_scaling": _YARN, "eos_token_id": 2} | changes)
 
 
+def deepseek_v3(folder, **changes):
+    return deepseek_v2(folder, **_SIGMOID_ROUTING | {"model_type": "deepseek_v3", "n_shared_experts": 1} | changes)
+
+
 def deepseek_vl_v2(folder):
     specials = ["<|User|>", "<|Assistant|>", "<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>"]
     tokenizers.byte_level(None, specials).save_pretrained(folder)
     write_json(folder, processor_config={"candidate_resolutions": [[76, 76], [152, 76], [76, 152], [152, 152]]})
-    routing = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True}
     config = {
         "model_type": "deepseek_vl_v2",
-        "language_config": DEEPSEEK | routing | {"q_lora_rank": None},
+        "language_config": DEEPSEEK | _SIGMOID_ROUTING | {"q_lora_rank": None},
         "vision_config": {"width": 32, "layers": 2, "patch_size": 14, "mlp_ratio": 3.7362, "image_size": 76},
         "projector_config": {"input_dim": 32, "n_embed": 48},
     }
@@ -122,23 +140,74 @@ def deepseek_vl_v2(folder):
 
 def qwen2_moe(folder):
     tokenizers.byte_level().save_pretrained(folder)
-    experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
-    return write_model(folder, _QWEN | experts | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 50})
+    return write_model(folder, _QWEN | _SHARED_EXPERT | {"model_type": "qwen2_moe"})
 
 
-def qwen2_vl(folder):
+def _qwen_vl_token_ids(folder):
+    """It writes the tokenizer."""
     tokenizer = tokenizers.byte_level(_QWEN_VL_TEMPLATE, [*_QWEN_VL_TOKENS, "<|image_pad|>", "<|video_pad|>"])
     tokenizer.save_pretrained(folder)
     spellings = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
-    ids = {f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for key, name in spellings.items()}
+    return {f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for key, name in spellings.items()}
+
+
+def _qwen2_with_tower(folder, model_type, vision):
+    write_json(folder, preprocessor_config={"min_pixels": 3136, "max_pixels": 200_704})
+    own = {
+        "model_type": model_type,
+        "vision_config": vision,
+        "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]},
+    }
+    return write_model(folder, _QWEN | _qwen_vl_token_ids(folder) | own)
+
+
+def qwen2_vl(folder):
+    write_json(folder, generation_config={"do_sample": True, "temperature": 0.01, "top_k": 1, "top_p": 0.001})
+    return _qwen2_with_tower(folder, "qwen2_vl", {"depth": 2, "embed_dim": 40, "num_heads": 2, "hidden_size": 48})
+
+
+def qwen2_5_vl(folder):
+    windows = {"window_size": 84, "fullatt_block_indexes": [1], "tokens_per_second": 2}
+    return _qwen2_with_tower(folder, "qwen2_5_vl", _QWEN_TOWER | windows)
+
+
+def _qwen3_with_tower(folder, model_type, text, deepstack=()):
+    colours = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "patch_size": 16}
     write_json(
         folder,
-        preprocessor_config={"min_pixels": 3136, "max_pixels": 200_704},
-        generation_config={"do_sample": True, "temperature": 0.01, "top_k": 1, "top_p": 0.001},
+        preprocessor_config=colours | {"size": {"shortest_edge": 16_384, "longest_edge": 262_144}},
+        video_preprocessor_config=colours | {"size": {"shortest_edge": 4096, "longest_edge": 25_165_824}},
     )
-    vision = {"depth": 2, "embed_dim": 40, "num_heads": 2, "hidden_size": 48}
-    rope = {"type": "mrope", "mrope_section": [2, 3, 3]}
-    return write_model(folder, _QWEN | ids | {"model_type": "qwen2_vl", "vision_config": vision, "rope_scaling": rope})
+    config = {
+        "model_type": model_type,
+        "tie_word_embeddings": False,
+        "text_config": _QWEN | text | {"model_type": f"{model_type}_text"},
+        "vision_config": _QWEN_TOWER | {"num_position_embeddings": 25, "deepstack_visual_indexes": list(deepstack)},
+    }
+    return write_model(folder, config | _qwen_vl_token_ids(folder))
+
+
+def qwen3_vl(folder):
+    """Even its last layer gets deepstack features."""
+    return _qwen3_with_tower(folder, "qwen3_vl", _QWEN3_VL, deepstack=[0, 1])
+
+
+def qwen3_vl_moe(folder):
+    return _qwen3_with_tower(folder, "qwen3_vl_moe", _QWEN3_VL | EXPERTS | {"norm_topk_prob": True}, deepstack=[2])
+
+
+def qwen3_5(folder):
+    return _qwen3_with_tower(folder, "qwen3_5", _QWEN3_5)
+
+
+def qwen3_5_moe(folder):
+    return _qwen3_with_tower(folder, "qwen3_5_moe", _QWEN3_5 | _SHARED_EXPERT)
+
+
+def qwen3_next(folder):
+    tokenizers.byte_level().save_pretrained(folder)
+    own = {"model_type": "qwen3_next", "partial_rotary_factor": 0.25}
+    return write_model(folder, _QWEN | DELTA_NET | _SHARED_EXPERT | own)
 
 
 def qwen2_audio(folder):
@@ -186,6 +255,5 @@ def chatglm(folder):
     return write_model(folder, config | {"seq_length": 8192, "original_rope": False})
 
 
-MAKERS = {
-    make.__name__: make for make in (deepseek_v2, deepseek_vl_v2, qwen2_moe, qwen2_vl, qwen2_audio, qwen, chatglm)
-}
+_QWENS = qwen, qwen2_moe, qwen2_vl, qwen2_audio, qwen2_5_vl, qwen3_vl, qwen3_vl_moe, qwen3_next, qwen3_5, qwen3_5_moe
+MAKERS = {make.__name__: make for make in (deepseek_v2, deepseek_v3, deepseek_vl_v2, chatglm, *_QWENS)}

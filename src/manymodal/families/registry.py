@@ -15,6 +15,7 @@ from manymodal.families.base import AnyFamily
 from manymodal.families.chat import Family
 from manymodal.families.cogagent.family import CogAgentFamily
 from manymodal.families.deepseek_v2.family import DeepseekV2Family
+from manymodal.families.deepseek_v2.v3 import DeepseekV3Family
 from manymodal.families.deepseek_vl2.family import DeepseekVl2Family
 from manymodal.families.embedding.family import EmbeddingFamily
 from manymodal.families.embedding.recipe import has_pooling
@@ -22,8 +23,11 @@ from manymodal.families.gemma3 import Gemma3Family
 from manymodal.families.image_text.family import ImageTextFamily
 from manymodal.families.llama import LlamaFamily, Qwen2Family
 from manymodal.families.qwen1.family import Qwen1Family
+from manymodal.families.qwen2_5_vl.family import Qwen25VlFamily
 from manymodal.families.qwen2_audio.family import Qwen2AudioFamily
 from manymodal.families.qwen2_vl.family import Qwen2VlFamily
+from manymodal.families.qwen3_next.family import Qwen3NextFamily, Qwen35Family
+from manymodal.families.qwen3_vl.family import Qwen3VlFamily
 from manymodal.families.smollm3 import SmolLm3Family
 from manymodal.families.smolvlm.family import SmolVlmFamily
 from manymodal.families.whisper.family import WhisperFamily
@@ -39,8 +43,18 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_moe": LlamaFamily,
     "qwen": Qwen1Family,
     "qwen2_vl": Qwen2VlFamily,
+    "qwen2_5_vl": Qwen25VlFamily,
+    "qwen3_vl": Qwen3VlFamily,
+    "qwen3_vl_moe": Qwen3VlFamily,
+    "qwen3_next": Qwen3NextFamily,
+    "qwen3_5_text": Qwen3NextFamily,
+    "qwen3_5_moe_text": Qwen3NextFamily,
+    "qwen3_5": Qwen35Family,
+    "qwen3_5_moe": Qwen35Family,
     "qwen2_audio": Qwen2AudioFamily,
     "deepseek_v2": DeepseekV2Family,
+    "deepseek_v3": DeepseekV3Family,
+    "glm4_moe_lite": DeepseekV3Family,
     "deepseek_vl_v2": DeepseekVl2Family,
     "chatglm": CogAgentFamily,
     "idefics3": SmolVlmFamily,
@@ -73,9 +87,11 @@ def family_for(checkpoint: Checkpoint) -> type[AnyFamily]:
             f"{architecture} is not a causal language model or an image-text model. Nor is it Whisper, "
             "or an embedding model with a modules.json that states its pooling."
         )
+    has_processor = any((checkpoint.folder / f"{name}_config.json").is_file() for name in ("preprocessor", "processor"))
+    if FAMILIES.get(model_type) is Qwen35Family and (not has_processor or config.get("language_model_only")):
+        return Qwen3NextFamily  # a fine-tune for text, which has kept the whole model's config
     if model_type in FAMILIES:
         return FAMILIES[model_type]
-    has_processor = any((checkpoint.folder / f"{name}_config.json").is_file() for name in ("preprocessor", "processor"))
     if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and has_processor:
         return ImageTextFamily
     if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:

@@ -20,6 +20,7 @@ from manymodal.weights.store import Weights
 
 _GATED_ACTIVATIONS: dict[str, Activation] = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu"}
 _ONE_WINDOW_FOR_ALL_LAYERS = ("mistral", "qwen3_moe")
+_WITH_EXPERTS = ("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_vl_moe_text", "qwen3_5_moe_text")
 
 
 class Variant(NamedTuple):
@@ -32,8 +33,9 @@ class Variant(NamedTuple):
 
 
 class Llama(Architecture):
-    model_types: Sequence[str] = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen2_vl_text", "qwen3", "qwen3_moe")
+    model_types: Sequence[str] = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
     activation_key = "hidden_act"
+    deepstack_layers = 0
 
     def __init__(
         self,
@@ -74,7 +76,7 @@ class Llama(Architecture):
         match config.model_type:
             case "mistral":
                 return Variant()
-            case "qwen2" | "qwen2_moe" | "qwen2_vl_text":
+            case "qwen2" | "qwen2_moe":
                 return Variant(qkv_bias=getattr(config, "qkv_bias", True))
             case "qwen3" | "qwen3_moe":
                 return Variant(config.attention_bias, config.attention_bias, head_norms=True)
@@ -88,7 +90,7 @@ class Llama(Architecture):
         return 1.0
 
     def rope(self, index: int) -> Rope | None:
-        return self._only_rope
+        return self.shared_rope
 
     def window(self, index: int) -> Window | None:
         config = self.config
@@ -122,21 +124,26 @@ class Llama(Architecture):
         down = mlp.linear({"down_proj": self.width}, inner, bias=bias)
         return Mlp(norm, backend.matrix(*up, self._activation), backend.matrix(*down))
 
+    def is_sparse(self, index: int) -> bool:
+        dense = getattr(self.config, "mlp_only_layers", None) or ()
+        step = getattr(self.config, "decoder_sparse_step", 1)
+        return bool(self._expert_count) and index not in dense and (index + 1) % step == 0
+
     def mlp(self, index: int, layer: Weights, backend: Backend) -> MlpPart:
         config, norm, mlp = self.config, self.norm(layer, "post_attention_layernorm"), layer.under("mlp")
-        if not self._expert_count or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
+        if not self.is_sparse(index):
             return self.dense_mlp(norm, mlp, backend)
         shared = getattr(config, "shared_expert_intermediate_size", 0)
-        routing = Routing(
-            self._expert_count, config.num_experts_per_tok, normalise=config.norm_topk_prob, gated_shared=shared > 0
-        )
+        normalise = getattr(config, "norm_topk_prob", True)  # the later Qwens' configs leave it out
+        routing = Routing(self._expert_count, config.num_experts_per_tok, normalise=normalise, gated_shared=shared > 0)
         return load_experts(mlp, backend, norm, routing, config.moe_intermediate_size, ("shared_expert", shared))
 
     def layer(self, index: int, weights: Weights, backend: Backend) -> Layer:
         return Layer(self.attention(index, weights, backend), self.mlp(index, weights, backend))
 
     def load(self, weights: Weights, backend: Backend) -> Decoder:
-        body = weights.under(next((b for b in self._bodies if f"{b}.norm.weight" in weights), self._bodies[0]))
+        found = (b for b in self._bodies if f"{b}.norm.weight" in weights or f"{b}.embed_tokens.weight" in weights)
+        body = weights.under(next(found, self._bodies[0]))
         embedding, head = self._embedding_and_head(weights, body, backend)
         layers = range(self.config.num_hidden_layers)
         return Decoder(
@@ -146,6 +153,7 @@ class Llama(Architecture):
             layers=[self.layer(index, body.under(f"layers.{index}"), backend) for index in layers],
             final_norm=self.norm(body, "norm"),
             head=head,
+            deepstack_layers=self.deepstack_layers,
         )
 
     def _embedding_and_head(self, weights: Weights, body: Weights, backend: Backend) -> tuple[Matrix, Matrix]:
@@ -158,7 +166,7 @@ class Llama(Architecture):
         return backend.matrix(table, role="table"), backend.matrix(head, role="head")
 
     @cached_property
-    def _only_rope(self) -> Rope:
+    def shared_rope(self) -> Rope:
         return rope_from_config(self.config, self.head_size)
 
     @property
@@ -167,4 +175,4 @@ class Llama(Architecture):
 
     @property
     def _expert_count(self) -> int:
-        return self.config.num_experts if self.config.model_type.endswith("_moe") else 0
+        return self.config.num_experts if self.config.model_type in _WITH_EXPERTS else 0

@@ -1,8 +1,10 @@
 """The mixture of SwiGLU experts, and its tensors as Qwen and DeepSeek name them."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch.nn.functional as F
+from torch import Tensor
 
 from manymodal.backends.ops import Backend, Matrix, MatrixStack, Norm, Program, Routing
 from manymodal.layers.residual import HIDDEN
@@ -36,23 +38,48 @@ def _slice(gate: Weight, up: Weight, down: Weight, start: int, size: int) -> tup
     return Weight.fuse(halves), down
 
 
+def _as_experts(mlp: Weights, name: str, inner: int, size: int, width: int) -> list[tuple[Weight, Weight]]:
+    """An MLP is the sum of its slices, so a wide shared one runs as several experts of the common size."""
+    gate, up = (mlp.matrix(f"{name}.{half}_proj", inner, width) for half in ("gate", "up"))
+    down = mlp.matrix(f"{name}.down_proj", width, inner)
+    return [_slice(gate, up, down, start, size) for start in range(0, inner, size)]
+
+
+def _unstacked(mlp: Weights, prefix: str, count: int, size: int, width: int) -> list[tuple[Weight, Weight]]:
+    """From one tensor for all the experts' gates and ups, and one for their downs."""
+    shapes = {"experts.gate_up_proj": (2 * size, width), "experts.down_proj": (width, size)}
+    # Qwen3-VL's are published with the inputs first. One of the two may be square, but never both.
+    stored = [(info.shape[1:], shape) for name, shape in shapes.items() if (info := mlp.stored.get(prefix + name))]
+    is_transposed = any(found == shape[::-1] != shape for found, shape in stored)
+
+    def matrices(name: str, shape: tuple[int, int]) -> list[Weight]:
+        read = mlp.reader(name, count, *shape[:: -1 if is_transposed else 1])
+
+        def one(index: int) -> Tensor:
+            return read()[index].T.contiguous() if is_transposed else read()[index]
+
+        return [Weight.lazy(*shape, partial(one, index), prefix + name) for index in range(count)]
+
+    return list(zip(*(matrices(name, shape) for name, shape in shapes.items()), strict=True))
+
+
 def load_experts(
     mlp: Weights, backend: Backend, norm: Norm, routing: Routing, size: int, shared: tuple[str, int]
 ) -> MixtureOfExperts:
     """`size` is an expert's inner width, and `shared` the name and inner width of the MLP that every token runs."""
-    width = len(norm.weight)
-    experts: list[tuple[Weight, Weight]] = []
-    for name, inner in [*((f"experts.{index}", size) for index in range(routing.experts)), shared]:
-        if inner:
-            gate, up = (mlp.matrix(f"{name}.{half}_proj", inner, width) for half in ("gate", "up"))
-            down = mlp.matrix(f"{name}.down_proj", width, inner)
-            # An MLP is the sum of its slices, so the wide shared one runs as several experts of the common size.
-            experts += [_slice(gate, up, down, start, size) for start in range(0, inner, size)]
-    gates = {"gate": routing.experts} | ({"shared_expert_gate": 1} if routing.gated_shared else {})
+    width, count = len(norm.weight), routing.experts
+    gates = {"gate": count} | ({"shared_expert_gate": 1} if routing.gated_shared else {})
+    router, _ = mlp.linear(gates, width, bias=False)
+    if "experts.gate_up_proj" in mlp or "experts.down_proj" in mlp:
+        experts = _unstacked(mlp, router.source.removesuffix("gate.weight"), count, size, width)
+    else:
+        experts = [one for index in range(count) for one in _as_experts(mlp, f"experts.{index}", size, size, width)]
+    if shared[1]:
+        experts += _as_experts(mlp, *shared, size, width)
     return MixtureOfExperts(
         norm,
-        backend.matrix(*mlp.linear(gates, width, bias=False)),
-        replace(routing, shared=len(experts) - routing.experts),
+        backend.matrix(router),
+        replace(routing, shared=len(experts) - count),
         backend.stack([up for up, _ in experts], "swiglu"),
         backend.stack([down for _, down in experts]),
     )

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from manymodal.backends.cache import blocks_for
+from manymodal.backends.cache import BLOCK_TOKENS, blocks_for
 from manymodal.backends.ops import Activation, Attention, Backend, Heads, Matrix, Norm, Program
 from manymodal.backends.rope import Rope
 from manymodal.backends.step import Segment, step_of
@@ -82,18 +83,20 @@ def load_layer(shape: LayerShape, names: LayerNames, weights: Weights, backend: 
 class _AnySize:
     """A program for inputs of any number of rows."""
 
-    def __init__(self, build: Callable[[int], Program]) -> None:
-        self._build = build
-        self._kept = build(_KEPT_ROWS)
+    def __init__(self, build: Callable[[int], Program], kept_rows: int = _KEPT_ROWS) -> None:
+        self._build, self._kept_rows = build, kept_rows
+        self._kept = build(kept_rows)
 
     def for_rows(self, rows: int) -> Program:
-        return self._kept if rows <= _KEPT_ROWS else self._build(rows)
+        return self._kept if rows <= self._kept_rows else self._build(rows)
 
 
 class Stack:
-    """Layers in which every row sees every other."""
+    """Layers in which every row sees every other, or every other in its window."""
 
-    def __init__(self, backend: Backend, layers: Sequence[Layer]) -> None:
+    def __init__(self, backend: Backend, layers: Sequence[Layer], *, one_of: int = 1) -> None:
+        """A tower that is cut into `one_of` stacks keeps no more memory than a whole one."""
+
         def build(rows: int) -> Program:
             program = backend.program(rows)
             # No layer reads another's keys, so one cache does for all.
@@ -102,12 +105,15 @@ class Stack:
                 layer.add_to(program, cache)
             return program
 
-        self._programs = _AnySize(build)
+        self._programs = _AnySize(build, _KEPT_ROWS // one_of)
 
-    def __call__(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
-        whole = Segment(0, len(x), {None: range(blocks_for(len(x)))})
-        step = step_of([whole], positions=None if positions is None else positions.numpy())
-        return self._programs.for_rows(len(x)).run({HIDDEN: x}, step).clone()
+    def __call__(self, x: Tensor, positions: Tensor | None = None, windows: Sequence[int] = ()) -> Tensor:
+        """`windows` are the numbers of rows that see each other, in order."""
+        windows = windows or [len(x)]
+        starts = [0, *accumulate(map(blocks_for, windows))]
+        segments = [Segment(0, rows, {None: range(*own)}) for rows, own in zip(windows, pairwise(starts), strict=True)]
+        step = step_of(segments, positions=None if positions is None else positions.numpy())
+        return self._programs.for_rows(starts[-1] * BLOCK_TOKENS).run({HIDDEN: x}, step).clone()
 
 
 class Projection:

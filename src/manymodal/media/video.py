@@ -3,6 +3,7 @@
 import bisect
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from fractions import Fraction
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -34,33 +35,45 @@ _JOINED = "the data is several videos joined end to end. Send each as a part of 
 _DAMAGED = "the video is damaged or cut short"
 
 
+class Timeline(NamedTuple):
+    """In seconds."""
+
+    times: list[float]  # of each sampled frame, from the video's first
+    seconds: float  # the video's length
+
+
 class _Survey(NamedTuple):
     times: list[int]
     keyframes: list[int]
-    tick: float  # in seconds
+    tick: Fraction  # in seconds
     max_pixels: int  # that the decoder may meet
     memory: int
+
+    @property
+    def seconds(self) -> float:
+        count = len(self.times)
+        return float((self.times[-1] - self.times[0]) * self.tick * count / max(1, count - 1))
 
 
 def sample_frames(
     data: bytes, where: str, choose_count: Callable[[float], int], wanted_pixels: int = MAX_PIXELS
-) -> Generator[tuple[Image.Image, int], None, None]:
-    """Yield each frame as a player shows it, with how many there will be. `choose_count` is given the seconds.
+) -> Generator[tuple[Image.Image, Timeline], None, None]:
+    """Yield each frame as a player shows it, with the times of them all. `choose_count` is given the seconds.
 
     Memory is reserved until the generator is closed. Huge frames come with not much more than `wanted_pixels`.
     """
     with refusing(where):
         file, survey = _survey(data, where, wanted_pixels)
-        wanted = _sample_times(survey, choose_count)
+        wanted = _sample_times(survey, choose_count(survey.seconds))
+        timeline = Timeline([float((time - survey.times[0]) * survey.tick) for time in wanted], survey.seconds)
         with DECODING.reserved(len(data) + survey.memory), opened(file, "video", survey.max_pixels) as container:
             stretch = float(_picture_stream(container).sample_aspect_ratio or 1)
             for frame in _frames_at(container, wanted, survey, where):
-                yield _as_shown(frame, stretch, wanted_pixels), len(wanted)
+                yield _as_shown(frame, stretch, wanted_pixels), timeline
 
 
-def _sample_times(survey: _Survey, choose_count: Callable[[float], int]) -> list[int]:
+def _sample_times(survey: _Survey, count: int) -> list[int]:
     times, keyframes, tick = survey.times, survey.keyframes, survey.tick
-    count = choose_count((times[-1] - times[0]) * tick * len(times) / max(1, len(times) - 1))
     if count >= len(times):
         return times
     targets = np.linspace(times[0], times[-1], count).tolist()
@@ -112,7 +125,7 @@ def _read_header(file: bytes, where: str, probed_pixels: int, wanted_pixels: int
         if decoder > LARGEST_JOB_BYTES:
             raise Unusable(f"decoding its {width} x {height} frames could take {decoder >> 20:,} MiB. Send it smaller")
         shown = pixels // reduction((width, height), wanted_pixels) ** 2
-        return _Survey(times, keyframes, float(stream.time_base or 0), pixels, decoder + _CONVERTING_BYTES * shown)
+        return _Survey(times, keyframes, Fraction(stream.time_base or 0), pixels, decoder + _CONVERTING_BYTES * shown)
 
 
 def _index(container: InputContainer, stream: VideoStream, where: str) -> tuple[list[int], list[int]]:

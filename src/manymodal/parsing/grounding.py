@@ -12,12 +12,22 @@ BOX = re.compile(rf"\[{_NUMBER},{_NUMBER},{_NUMBER},{_NUMBER}\]")
 POINT = re.compile(rf"\({_NUMBER},{_NUMBER}\)")
 
 
-def in_pixels(numbers: Sequence[str | int], scale: int, size: Size) -> list[int]:
-    """Alternating x and y, kept within the image."""
-    return [round(min(int(value), scale) / scale * size[index % 2]) for index, value in enumerate(numbers)]
+def in_pixels(numbers: Sequence[str | float], scale: int | Size, size: Size) -> list[int]:
+    """Alternating x and y, kept within the image. `scale` is what the model calls its far edges."""
+    edges = (scale, scale) if isinstance(scale, int) else scale
+    shares = (max(0, min(float(value) / edges[index % 2], 1)) for index, value in enumerate(numbers))
+    return [round(share * size[index % 2]) for index, share in enumerate(shares)]
 
 
-def grounding(size: Size, boxes: list[Json], action: Json | None = None) -> Json | None:
-    if not boxes and not action:
+def bounds_of(corners: Sequence[Sequence[int]]) -> list[int]:
+    xs, ys = zip(*corners, strict=True)
+    return [min(xs), min(ys), max(xs), max(ys)]
+
+
+def grounding(
+    size: Size, boxes: list[Json], action: Json | None = None, points: list[Json] | None = None
+) -> Json | None:
+    if not boxes and not action and not points:
         return None
-    return {"image": {"width": size[0], "height": size[1]}, "boxes": boxes, "action": action}
+    found = {"image": {"width": size[0], "height": size[1]}, "boxes": boxes, "action": action}
+    return found if points is None else found | {"points": points}

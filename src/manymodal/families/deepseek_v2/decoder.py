@@ -1,7 +1,8 @@
-"""DeepSeek-V2's decoder: latent attention and a mixture of experts."""
+"""The decoder of DeepSeek-V2 and V3: latent attention and a mixture of experts."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -51,7 +52,7 @@ _MAKERS_DEFAULTS: Mapping[str, Any] = {
     "max_position_embeddings": 2048,
     "tie_word_embeddings": False,
 }
-_KNOWN_VALUES = {
+_KNOWN_VALUES: Mapping[str, Sequence[object]] = {
     "hidden_act": ("silu",),
     "attention_bias": (False,),
     "scoring_func": ("softmax", "sigmoid"),
@@ -69,18 +70,22 @@ def with_defaults(stated: Mapping[str, Any]) -> Any:
 
 def _score_scale(config: Any) -> float:
     rope = config.rope_parameters
-    growth = 1 + 0.1 * rope.get("mscale_all_dim", 0) * math.log(max(1, rope.get("factor", 1)))
+    factor = 1 if rope["rope_type"] == "default" else rope.get("factor") or 1
+    growth = 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(max(1, factor))
     return growth**2 / math.sqrt(config.qk_nope_head_dim + config.qk_rope_head_dim)
 
 
 class DeepseekV2(Llama):
+    known_values = _KNOWN_VALUES
+    rope_interleave = True  # a channel rotates with its neighbour
+
     def __init__(self, config: Any, context_length: int, *, vl: bool = False) -> None:
         prefix = "language." if vl else ""
         super().__init__(config, context_length, bodies=(f"{prefix}model",), head=f"{prefix}lm_head")
         self._is_vl = vl
 
     def missing_feature(self) -> str | None:
-        for key, values in _KNOWN_VALUES.items():
+        for key, values in self.known_values.items():
             if getattr(self.config, key) not in values:
                 return f"{key} = {getattr(self.config, key)}"
         return self.missing_rope_feature()
@@ -99,15 +104,20 @@ class DeepseekV2(Llama):
     def rope(self, index: int) -> Rope:
         return self._rope
 
-    def mlp(self, index: int, layer: Weights, backend: Backend) -> MlpPart:
-        config, norm, mlp = self.config, self.norm(layer, "post_attention_layernorm"), layer.under("mlp")
-        experts = config.n_routed_experts
-        if not experts or index < config.first_k_dense_replace or index % config.moe_layer_freq:
-            return self.dense_mlp(norm, mlp, backend)
-        grouped, biased = config.topk_method != "greedy", config.topk_method == "noaux_tc"
+    def is_sparse(self, index: int) -> bool:
+        config = self.config
+        return (
+            bool(config.n_routed_experts)
+            and index >= config.first_k_dense_replace
+            and not index % config.moe_layer_freq
+        )
+
+    def routing(self) -> Routing:
+        """Less its bias, which is a weight."""
+        config, grouped = self.config, self.config.topk_method != "greedy"
         normalise = config.norm_topk_prob and config.num_experts_per_tok > 1
-        routing = Routing(
-            experts,
+        return Routing(
+            config.n_routed_experts,
             config.num_experts_per_tok,
             groups=config.n_group if grouped else 1,
             chosen_groups=config.topk_group if grouped else 1,
@@ -115,8 +125,15 @@ class DeepseekV2(Llama):
             normalise=normalise,
             # V2 either normalises or scales, and VL2 does both.
             scale=config.routed_scaling_factor if self._is_vl or not normalise else 1.0,
-            bias=mlp.tensor("gate.e_score_correction_bias", experts) if biased else None,
         )
+
+    def mlp(self, index: int, layer: Weights, backend: Backend) -> MlpPart:
+        config, norm, mlp = self.config, self.norm(layer, "post_attention_layernorm"), layer.under("mlp")
+        if not self.is_sparse(index):
+            return self.dense_mlp(norm, mlp, backend)
+        routing = self.routing()
+        if config.topk_method == "noaux_tc":
+            routing = replace(routing, bias=mlp.tensor("gate.e_score_correction_bias", routing.experts))
         size = config.moe_intermediate_size
         return load_experts(
             mlp, backend, norm, routing, size, ("shared_experts", (config.n_shared_experts or 0) * size)
@@ -148,11 +165,11 @@ class DeepseekV2(Llama):
         heads, rope, nope, rank = shape.heads, shape.rope_size, shape.nope_size, shape.rank
         query_rank, expand_query = self.config.q_lora_rank, None
         query = weights.matrix("q_b_proj" if query_rank else "q_proj", heads * (nope + rope), query_rank or width)
-        query = query.reordered(_rope_first(heads, nope, rope))
+        query = query.reordered(self._rope_first(heads, nope))
         if query_rank:
             expand_query = rms_norm(weights, "q_a_layernorm", query_rank, _INNER_NORM_EPS), backend.matrix(query)
             query = weights.matrix("q_a_proj", query_rank, width)
-        latent = weights.matrix("kv_a_proj_with_mqa", rank + rope, width).reordered(_rope_first(1, rank, rope))
+        latent = weights.matrix("kv_a_proj_with_mqa", rank + rope, width).reordered(self._rope_first(1, rank))
         attention = LatentAttention(
             shape,
             _score_scale(self.config),
@@ -170,8 +187,8 @@ class DeepseekV2(Llama):
             shape.cache_spec,
         )
 
-
-def _rope_first(heads: int, others: int, rope: int) -> Tensor:
-    """The order of rows that puts each head's RoPE channels in front, where the kernels rotate them."""
-    rest, rotated = torch.arange(heads * (others + rope)).view(heads, -1).split([others, rope], dim=1)
-    return torch.cat([pairs_into_halves(rotated, 1), rest], dim=1).flatten()
+    def _rope_first(self, heads: int, others: int) -> Tensor:
+        """The order of rows that puts each head's RoPE channels in front, where the kernels rotate them."""
+        rows = torch.arange(heads * (others + self.config.qk_rope_head_dim)).view(heads, -1)
+        rest, rotated = rows.tensor_split([others], dim=1)
+        return torch.cat([pairs_into_halves(rotated, 1) if self.rope_interleave else rotated, rest], dim=1).flatten()

@@ -1,1 +1,1 @@
-"""Qwen2-VL."""
+"""Qwen2-VL, and what its successors share with it."""

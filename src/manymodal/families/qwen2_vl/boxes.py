@@ -2,14 +2,14 @@
 
 import re
 
-from manymodal.parsing.grounding import POINT, Json, Size, grounding, in_pixels
+from manymodal.parsing.grounding import POINT, Json, Size, bounds_of, in_pixels
 
 _MARKED = re.compile(
     r"<\|object_ref_start\|>((?:(?!<\|).)*)<\|object_ref_end\|>|<\|(box|quad)_start\|>([^<]*)", re.DOTALL
 )
 
 
-def read_boxes(text: str, size: Size) -> Json | None:
+def marked_boxes(text: str, scale: int | Size, size: Size) -> list[Json]:
     boxes: list[Json] = []
     label, previous_end = None, 0
     for match in _MARKED.finditer(text):
@@ -20,10 +20,10 @@ def read_boxes(text: str, size: Size) -> Json | None:
         if match[2] is None:
             label = match[1]
             continue
-        points = [in_pixels(point, 1000, size) for point in POINT.findall(match[3])]
+        points = [in_pixels(point, scale, size) for point in POINT.findall(match[3])]
         corners = 2 if match[2] == "box" else 4
         for start in range(0, len(points) - corners + 1, corners):
-            xs, ys = zip(*(shape := points[start : start + corners]), strict=True)
+            shape = points[start : start + corners]
             outline = {"polygon": shape} if corners == 4 else {}
-            boxes.append({"label": label, "box": [min(xs), min(ys), max(xs), max(ys)], **outline})
-    return grounding(size, boxes)
+            boxes.append({"label": label, "box": bounds_of(shape), **outline})
+    return boxes
