@@ -97,7 +97,7 @@ def test_an_hour_of_video_is_sampled_to_the_budget_from_start_to_end(api):
     tokens = lengths(api, {"type": "video_url", "video_url": url})
     assert len(tokens) == 32
     assert sum(tokens) == 32 * 140  # half the context at 128 tokens a pair, rounded up to whole rows and columns
-    levels = [float(frame.float().mean()) for span in last_job(api).prompt.media for frame in span.payload]
+    levels = [float(frame.float().mean()) for span in last_job(api).prompt.media for frame in span.payload.pixels]
     assert levels == pytest.approx([index * 249 / 63 for index in range(64)], abs=4)
 
 

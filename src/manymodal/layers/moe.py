@@ -58,7 +58,7 @@ def _unstacked(mlp: Weights, prefix: str, count: int, size: int, width: int) -> 
         def one(index: int) -> Tensor:
             return read()[index].T.contiguous() if is_transposed else read()[index]
 
-        return [Weight.lazy(*shape, partial(one, index), prefix + name) for index in range(count)]
+        return [Weight.computed(*shape, partial(one, index), prefix + name) for index in range(count)]
 
     return list(zip(*(matrices(name, shape) for name, shape in shapes.items()), strict=True))
 
