@@ -19,6 +19,7 @@ MODEL_TYPES = {
     "DeepSeek-V2": "deepseek_v2",
     "DeepSeek-VL2": "deepseek_vl_v2",
     "Qwen2-VL": "qwen2_vl",
+    "Qwen2.5-VL, Qwen3-VL and Qwen3.5": "qwen3_5",
     "Qwen2-Audio": "qwen2_audio",
     "CogAgent": "chatglm",
 }

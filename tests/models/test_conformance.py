@@ -10,12 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from manymodal.core.errors import LoadError
 from manymodal.dialects.chat_request import ChatBody
+from manymodal.layers.decoder import Decoder
 from tests.support.clips import audio_part, tone
 from tests.support.http import content, deltas, error_of, serving, user
 from tests.support.oracle import TOLERANCE
 from tests.support.pictures import data_url, drawing, image_part
 from tests.support.running import alone, is_idle, load, tokens_and_scores, wait_until
-from tests.support.tiers import EACH_FAMILY
+from tests.support.tiers import EACH_FAMILY, RECOMBINED
 
 COLOURS = ["red", "blue"]
 PARTS = {
@@ -57,6 +58,14 @@ def lone_scores(model, fields):
     return tokens_and_scores(alone(model, job_for(model, fields)))[1]
 
 
+def assert_agrees_with_transformers(folder, fields=None):
+    """On our own layers."""
+    ours, theirs = (load(folder, dtype="float32", engine=engine) for engine in ("batched", "reference"))
+    assert isinstance(ours.engine.runner.model, Decoder)
+    fields = (fields or asking(ours, "the river " * 5)) | GREEDY | {"max_tokens": 4}
+    assert lone_scores(ours, fields) == pytest.approx(lone_scores(theirs, fields), abs=TOLERANCE)
+
+
 def scores(reply):
     return [entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"]]
 
@@ -86,10 +95,18 @@ def test_a_crowd_agrees_with_lone_requests_on_the_plain_kernels_and_in_transform
     wait_until(lambda: is_idle(served.model.engine))
 
 
+@pytest.mark.parametrize("model_type", RECOMBINED)
+def test_a_recombination_of_other_families_parts_agrees_with_transformers(miniature, model_type):
+    assert_agrees_with_transformers(miniature(model_type))
+
+
 def test_the_prefix_cache_is_used_and_tells_media_apart(served, folder):
     a, b = (asking(served.model, "Once upon a time there was a fox", variant) for variant in (0, 1))
     first, second, third = (served.chat(**fields) for fields in (a, b, a))
-    assert third["usage"]["prompt_tokens_details"]["cached_tokens"] == (third["usage"]["prompt_tokens"] - 1) // 16 * 16
+    # A recurrent state is kept from a little before the end, where a follow-up's prompt still agrees.
+    margin = 8 if any(spec.state_size for spec in served.model.engine.runner.model.cache_specs) else 1
+    usage = third["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == (usage["prompt_tokens"] - margin) // 16 * 16
     assert scores(third) == same_as(first)
     assert lone_scores(load(folder, dtype="float32"), b) == same_as(second)
     assert (scores(second) == same_as(first)) == (a == b)

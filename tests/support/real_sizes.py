@@ -58,6 +58,22 @@ def qwen2_vl(*sizes):
     return qwen("qwen2_vl", *sizes, vision_config=vision, rope_scaling={"type": "mrope", "mrope_section": [16, 24, 24]})
 
 
+def qwen_tower(depth, width, inner, outputs, **more):
+    return (
+        named("depth hidden_size intermediate_size out_hidden_size num_heads", depth, width, inner, outputs, 16) | more
+    )
+
+
+def qwen3_vl(model_type, *sizes, deepstack=(), **more):
+    text = qwen(f"{model_type}_text", *sizes, **more)
+    vision = qwen_tower(24, 1024, 4096, sizes[1], num_position_embeddings=2304, deepstack_visual_indexes=deepstack)
+    return {"model_type": model_type, "text_config": text, "vision_config": vision, "tie_word_embeddings": sizes[-1]}
+
+
+DELTA_NET = {
+    **named("head_dim full_attention_interval linear_key_head_dim linear_value_head_dim", 256, 4, 128, 128),
+    **named("linear_num_key_heads linear_num_value_heads", 16, 16),
+}
 MLA = named("kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim", 512, 128, 64, 128)
 MLA_OMITTED = {key: Omitted(value) for key, value in MLA.items()}
 NO_MLA = dict.fromkeys(MLA, 0) | {"use_mla": False, "kv_lora_rank": None}
@@ -93,6 +109,17 @@ MODELS = {
     ),
     "Qwen2-VL-2B": (qwen2_vl(28, 1536, 12, 2, 8960, 151936, True), 2.21, 28),
     "Qwen2-VL-7B": (qwen2_vl(28, 3584, 28, 4, 18944, 152064, False), 8.29, 56),
+    "Qwen2.5-VL-3B": (
+        qwen("qwen2_5_vl", 36, 2048, 16, 2, 11008, 151936, True, vision_config=qwen_tower(32, 1280, 3420, 2048)),
+        3.75,
+        36,
+    ),
+    "Qwen3-VL-2B": (
+        qwen3_vl("qwen3_vl", 28, 2048, 16, 8, 6144, 151936, True, head_dim=128, deepstack=[5, 11, 17]),
+        2.13,
+        112,
+    ),
+    "Qwen3.5-2B": (qwen3_vl("qwen3_5", 24, 2048, 8, 2, 6144, 248320, True, **DELTA_NET), 2.21, 12),
     "Qwen2-Audio-7B": (AUDIO, 8.4, 512),
     "CogAgent-9B": (COGAGENT, 13.906, 40),
     "Qwen-7B": (qwen1(32, 4096, 32, 22016), 7.72, 512),

@@ -9,5 +9,8 @@ def slow_but_for(quick, values):
     return [pytest.param(value, marks=() if value in quick else pytest.mark.slow) for value in values]
 
 
-_MUCH_LIKE_ANOTHER = ("mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3", "smolvlm")
-EACH_FAMILY = slow_but_for(FAMILIES.keys() - set(_MUCH_LIKE_ANOTHER), FAMILIES)
+_MUCH_LIKE_ANOTHER = {"mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3", "smolvlm"}
+_MUCH_LIKE_ANOTHER |= {"qwen2_5_vl", "qwen3_vl", "qwen3_next", "deepseek_v3"}
+# Each is made of parts that the others have, so it is only held to transformers.
+RECOMBINED = ("qwen3_vl_moe", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text", "glm4_moe_lite")
+EACH_FAMILY = slow_but_for(FAMILIES.keys() - _MUCH_LIKE_ANOTHER, [name for name in FAMILIES if name not in RECOMBINED])
