@@ -94,7 +94,8 @@ def test_a_limit_of_less_than_a_token_stops_the_load(scripted_family):
 def test_qwen2_5s_coordinates_are_pixels_of_the_last_picture_as_it_was_resized(scripted_family):
     reply = (
         '```json\n[\n\t{"bbox_2d": [28, 14, 140, 56], "label": "a {red} \\"cat\\""},\n\t{"point_2d": [280, 70]}\n]\n```'
-        '<points x1="14" y1="28" x2="70.0" y2="140" alt="eyes">both eyes</points><points x1="0" y1="0" alt="A &amp; B"/>'
+        '<points x1="14" y1="28" x2="70.0" y2="140" alt="eyes">both eyes</points>'
+        '<points x1="0" y1="0" alt="A &amp; B"/>'
     )
     parts = [image_part(PHOTO), image_part(PHOTO, max_pixels=280 * 140), {"type": "video", "video": FRAMES}]
     assert grounded(scripted_family("qwen2_5_vl"), reply, messages=[user(parts)]) == {

@@ -28,6 +28,7 @@ class MetaFile:
 
 
 THOUSANDS_OF_EXPERTS = {"DeepSeek-V2", "DeepSeek-VL2-small", "DeepSeek-VL2", "Qwen1.5-MoE-A2.7B", "Qwen2-57B-A14B"}
+THOUSANDS_OF_EXPERTS |= {"DeepSeek-V3"}
 
 
 @pytest.mark.parametrize("name", slow_but_for(MODELS.keys() - THOUSANDS_OF_EXPERTS, MODELS))
@@ -46,4 +47,5 @@ def test_real_sizes_fit(name, miniature, tmp_path):
     assert weights.claimed == expected.keys()  # each in its shape, or the load would have failed
     assert sum(map(math.prod, expected.values())) == pytest.approx(billions * 1e9, rel=0.005)
     assert model.cache_specs == architecture.cache_specs()
-    assert CacheLayout(model.cache_specs, torch.bfloat16).bytes_for(16) == cache_kib * 1024 * 16
+    by_token = [spec for spec in model.cache_specs if not spec.state_size]
+    assert CacheLayout(by_token, torch.bfloat16).bytes_for(16) == cache_kib * 1024 * 16
