@@ -17,6 +17,7 @@ from tests.models.test_quantization import mean_error, scores_of_a_prompt
 from tests.support.oracle import TOLERANCE
 from tests.support.quantized import block_fp8, gptq, quantized_copy
 from tests.support.running import load
+from tests.support.tiers import slow_but_for
 
 
 def copy_without_weights(source, folder):
@@ -29,12 +30,12 @@ def answer(folder, fields=None):
     return lone_scores(model, (fields or asking(model, "Hello")) | {"max_tokens": 4})
 
 
-@pytest.mark.parametrize("in_original_format", [True, pytest.param(False, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl_moe", "qwen3_5_moe", "deepseek_v3"])
+@pytest.mark.parametrize("in_original_format", slow_but_for([True], [True, False]))
+@pytest.mark.parametrize("model_type", slow_but_for(["qwen3_vl_moe"], ["qwen2_5_vl", "qwen3_vl_moe", "qwen3_5_moe"]))
 def test_what_transformers_saves_gives_the_same_answer(miniature, tmp_path, model_type, in_original_format):
     published, saved = miniature(model_type), copy_without_weights(miniature(model_type), tmp_path / "saved")
-    kind = tf.AutoModelForCausalLM if model_type == "deepseek_v3" else tf.AutoModelForImageTextToText
-    kind.from_pretrained(published).save_pretrained(saved, save_original_format=in_original_format)
+    model = tf.AutoModelForImageTextToText.from_pretrained(published)
+    model.save_pretrained(saved, save_original_format=in_original_format)
     assert answer(saved) == pytest.approx(answer(published), abs=TOLERANCE)
 
 

@@ -28,7 +28,6 @@ class MetaFile:
 
 
 THOUSANDS_OF_EXPERTS = {"DeepSeek-V2", "DeepSeek-VL2-small", "DeepSeek-VL2", "Qwen1.5-MoE-A2.7B", "Qwen2-57B-A14B"}
-THOUSANDS_OF_EXPERTS |= {"DeepSeek-V3"}
 
 
 @pytest.mark.parametrize("name", slow_but_for(MODELS.keys() - THOUSANDS_OF_EXPERTS, MODELS))

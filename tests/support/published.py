@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import torch
 from safetensors.torch import save_file
@@ -96,8 +97,11 @@ def write_shards(folder, tensors, shard_bytes):
 
 
 def write_model(folder, config, shard_bytes=100_000):
+    has_delta_net = "linear_num_key_heads" in config.get("text_config", config)
+
     def random(name, shape):
-        is_gain = len(shape) == 1 and name.endswith("weight")
+        is_stored_less_one = has_delta_net and not re.search(r"visual|linear_attn", name)
+        is_gain = len(shape) == 1 and name.endswith("weight") and not is_stored_less_one
         spread = 0.15 if len(shape) == 1 else 1.5 / torch.Size(shape[1:]).numel() ** 0.5
         return (torch.randn(shape) * spread + is_gain).bfloat16()
 

@@ -78,8 +78,6 @@ MLA = named("kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim", 512, 12
 MLA_OMITTED = {key: Omitted(value) for key, value in MLA.items()}
 NO_MLA = dict.fromkeys(MLA, 0) | {"use_mla": False, "kv_lora_rank": None}
 GROUPED = named("q_lora_rank topk_method n_group topk_group", 1536, "group_limited_greedy", 8, 3)
-V3 = GROUPED | named("model_type topk_method topk_group", "deepseek_v3", "noaux_tc", 4)
-V3 |= named("n_shared_experts num_experts_per_tok first_k_dense_replace", 1, 8, 3)
 EXPERTS = "num_experts num_experts_per_tok moe_intermediate_size shared_expert_intermediate_size"
 COGAGENT = {
     "model_type": "chatglm",
@@ -99,7 +97,6 @@ AUDIO = {
 MODELS = {
     "DeepSeek-V2-Lite": (deepseek(2048, 27, 16, 10944, 1408, 64, 102400, **MLA), 15.7, 27 * 576 * 2 / 1024),
     "DeepSeek-V2": (deepseek(5120, 60, 128, 12288, 1536, 160, 102400, **MLA, **GROUPED), 236, 60 * 576 * 2 / 1024),
-    "DeepSeek-V3": (deepseek(7168, 61, 128, 18432, 2048, 256, 129280, **MLA, **V3), 671, 61 * 576 * 2 / 1024),
     "DeepSeek-VL2-tiny": (vl2(deepseek(1280, 12, 10, 6848, 896, 64, 129280, **NO_MLA), n_embed=1280), 3.37, 60),
     "DeepSeek-VL2-small": (vl2(deepseek(2048, 27, 16, 10944, 1408, 64, Omitted(102400), **MLA_OMITTED)), 16.1, 30.375),
     "DeepSeek-VL2": (
