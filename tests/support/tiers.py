@@ -10,7 +10,7 @@ def slow_but_for(quick, values):
 
 
 _MUCH_LIKE_ANOTHER = {"mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3", "smolvlm"}
-_MUCH_LIKE_ANOTHER |= {"qwen2_5_vl", "qwen3_vl", "qwen3_next", "deepseek_v3"}
+_MUCH_LIKE_ANOTHER |= {"qwen2_5_vl", "qwen3_vl", "deepseek_v3"}
 # Each is made of parts that the others have, so it is only held to transformers.
-RECOMBINED = ("qwen3_vl_moe", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text", "glm4_moe_lite")
+RECOMBINED = ("qwen3_next", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text", "glm4_moe_lite")
 EACH_FAMILY = slow_but_for(FAMILIES.keys() - _MUCH_LIKE_ANOTHER, [name for name in FAMILIES if name not in RECOMBINED])

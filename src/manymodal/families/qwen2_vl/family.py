@@ -1,6 +1,6 @@
 """Qwen2-VL's prompt: media at their own resolution, each token with a time, a row and a column."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -53,7 +53,7 @@ class Qwen2VlFamily(Family):
     request_fields = ("min_pixels", "max_pixels")
     markers = tuple(f"<|{name}_{side}|>" for name in ("object_ref", "box", "quad") for side in ("start", "end"))
     decoder_class: ClassVar[type[Llama]] = Qwen2Vl
-    encoder_class: ClassVar[Callable[[Any, Weights, Backend], MediaEncoder]] = Qwen2VlEncoder
+    encoder_class: ClassVar[Any] = Qwen2VlEncoder
 
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
         super().__init__(checkpoint, options)
@@ -101,7 +101,7 @@ class Qwen2VlFamily(Family):
 
     def load_encoder(self, weights: Weights, backend: Backend) -> MediaEncoder:
         tower = "model.visual" if any(name.startswith("model.visual.") for name in weights.stored) else "visual"
-        encoder = type(self).encoder_class(self.config.vision_config, weights.under(tower), backend)
+        encoder = self.encoder_class(self.config.vision_config, weights.under(tower), backend)
         return lambda frames: encoder(self._normalised(frames))
 
     def largest_media(self) -> Frames:
