@@ -21,7 +21,7 @@ test-slow: .venv/installed-dev
 test-cuda: .venv/installed-dev .venv-bare/installed
 	TRITON_INTERPRET=1 $(PYTEST) --dist load tests/cuda/served
 	$(BIN)/python -m tests.cuda.shards tests/cuda/compiled
-	PYTHONPATH=src .venv-bare/bin/python -m tests.cuda.shards tests/cuda/compiled/test_compiles.py -k 'sm_90 and (Qwen2-VL or V2-Lite or CogAgent or sampling or outside)'
+	PYTHONPATH=src .venv-bare/bin/python -m tests.cuda.shards tests/cuda/compiled/test_compiles.py -k 'sm_90 and (Qwen2-VL or V2-Lite or CogAgent or delta_net or sampling or outside)'
 	TRITON_INTERPRET=1 $(MAKE) gpu-check PYTHON=.venv-bare/bin/python
 
 # Installs nothing, so PYTHON must have torch, Triton, transformers and pytest.

@@ -1,6 +1,7 @@
 """What a model launches compiles for each chip, fits its shared memory, and in decode keeps to its registers."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -19,9 +20,12 @@ from tests.support.steps import in_a_layer
 # Each is its sequences' past tokens and rows.
 DECODE = [(3000, 1)], [(500, 1)] * 64
 PREFILL = [(500, 1), (100, 1024)]
+# The first have every kind of kernel. The others only change some sizes, so each is compiled for one chip.
 MODELS = [
-    *("Qwen2-VL-7B", "DeepSeek-V2-Lite", "CogAgent-9B", "DeepSeek-V2", "DeepSeek-VL2", "DeepSeek-VL2-tiny"),
-    *("Qwen2-Audio-7B", "Qwen-7B", "Qwen1.5-MoE-A2.7B", "Qwen3-8B", "Gemma-3-1B"),
+    *product(CHIPS, ["Qwen2-VL-7B", "DeepSeek-V2-Lite", "Gemma-3-1B"]),
+    *product([80], ["Qwen2-Audio-7B", "Qwen-7B", "DeepSeek-VL2-tiny"]),
+    *product([89], ["DeepSeek-V2", "Qwen1.5-MoE-A2.7B"]),
+    *product([90], ["CogAgent-9B", "DeepSeek-VL2", "Qwen3-8B"]),
 ]
 OTHER_ATTENTION = {
     "gpt-oss": Attention(Heads(64, 8, 64), 0.125, window=Window(128), sinks=torch.zeros(64)),
@@ -32,7 +36,13 @@ OTHER_ATTENTION = {
     "Qwen3-VL's tower": Attention(Heads(16, 16, 72), 0.1, causal=False),
 }
 _compiled = {}
-on_each_chip = pytest.mark.parametrize("architecture", CHIPS, ids="sm_{}".format)
+
+
+def _chip_or_name(given):
+    return f"sm_{given}" if isinstance(given, int) else str(given)
+
+
+on_each_chip = pytest.mark.parametrize("architecture", CHIPS, ids=_chip_or_name)
 
 
 def step_with(extents, windows):
@@ -60,8 +70,7 @@ def assert_model_compiles(name, architecture, dtype, **options):
             assert_compiles(gpu, architecture, may_spill=extents is PREFILL or dtype == torch.float32)
 
 
-@pytest.mark.parametrize("name", MODELS)
-@on_each_chip
+@pytest.mark.parametrize(("architecture", "name"), MODELS, ids=_chip_or_name)
 def test_a_model(architecture, name):
     assert_model_compiles(name, architecture, torch.bfloat16)
 
@@ -106,7 +115,7 @@ def test_attention_outside_a_program(architecture, name):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "dtype"), [*((chip, torch.bfloat16) for chip in CHIPS), (89, torch.float32)], ids=str
+    ("architecture", "dtype"), [*((chip, torch.bfloat16) for chip in CHIPS), (89, torch.float32)], ids=_chip_or_name
 )
 def test_a_gated_delta_net_with_adapters(architecture, dtype):
     """At the widths of Qwen3-Next."""

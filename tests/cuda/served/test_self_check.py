@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from manymodal.backends.cuda import backend, latent, matrices, operations, runtime
+from manymodal.backends.cuda import adapters, backend, latent, matrices, operations, runtime
 from manymodal.core.errors import LoadError
 from tests.cuda.served.test_models import assert_answers_as_transformers
 from tests.cuda.served.test_quantized import wide
@@ -33,6 +33,7 @@ FAULTS = {
     "prefill": ("llama", operations, "attend_prefill", misread_pages, "Attend into"),
     "latent decode": ("deepseek_v2", latent, "attend_decode", misread_pages, "AttendLatent into"),
     "routing": ("deepseek_v2", operations, "route", shift_experts, "Experts into"),
+    "adapters": ("llama", adapters, "add_low_rank", lambda sound: lambda *given: None, "a product with adapters"),
     "masks": ("llama", backend, "ban_tokens", lambda sound: lambda *given: None, "sampling gives"),
 }
 

@@ -262,6 +262,7 @@ def _launch(operands: Operands, pages: Pages, spec: Attention, out: Tensor, log_
         CAPPED=bool(spec.soft_cap), SIZE=size, BLOCK=block, ROPE_SIZE=rope_size, ROPE_BLOCK=rope_block,
         V_SIZE=value_size, V_BLOCK=value_block, QUERIES=tiling.queries, KEYS=tiling.keys,
         num_warps=tiling.warps, num_stages=tiling.stages,
+        maxnreg=255 if value_channels > 256 else None,  # left to itself, the assembler spills to save a few
     )  # fmt: skip
 
 
