@@ -80,6 +80,29 @@ def test_prefill_waits_at_media_that_is_not_encoded_yet():
     assert step(scheduler) == {sequence: 18}
 
 
+def test_choices_that_waited_together_for_a_picture_compute_it_once():
+    scheduler = Scheduler(PagedCache({None: 99}), LIMITS, encoded := set())
+    twins = [added(scheduler, [1] * 100, [MediaSpan(5, 80, b"a", None)]) for _ in range(3)]
+    step(scheduler)
+    encoded.add(b"a")
+    for _ in range(4):
+        step(scheduler)
+    assert [sequence.cached_tokens for sequence in twins] == [0, 91, 91]
+
+
+def test_a_bidirectional_span_is_run_whole_however_busy_the_steps_are():
+    limits, spans = replace(LIMITS, bidirectional_span=90), [MediaSpan(at, 90, b"a", None, True) for at in (5, 95)]
+    blocks = CacheLayout([CacheSpec(1, 1, Window(20))], torch.int8, 90).divide(0, 512, 4)
+    scheduler, sizes = Scheduler(PagedCache(blocks), limits, {b"a"}), []
+    sequence = added(scheduler, [1] * 200, spans)
+    for token in range(10, 20):
+        added(scheduler, [token] * 8)
+        sizes.append(step(scheduler).get(sequence))
+        for other in scheduler.running[1:]:
+            scheduler.remove(other)
+    assert sizes[:4] == [5, 90, 90, 15]
+
+
 def test_a_prompt_that_needs_scores_skips_the_cache():
     scheduler = Scheduler(PagedCache({None: 99}), LIMITS)
     prefilled(scheduler, [1] * 50)

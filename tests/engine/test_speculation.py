@@ -86,7 +86,7 @@ def test_every_family_gives_the_same_constrained_reply(miniature, model_type):
         fields["response_format"] = {"type": "json_schema", "json_schema": {"name": "echoes", "schema": schema}}
         ours, expected = (api.chat(**fields, model=name) for name in ("tiny", "plodding"))
     assert (ours["choices"], ours["usage"]) == (expected["choices"], expected["usage"])
-    assert right
+    assert bool(right) != any(spec.state_size for spec in guessing.engine.runner.model.cache_specs)
 
 
 def test_a_stop_token_inside_a_draft_ends_the_reply(tiny_text):

@@ -8,6 +8,7 @@ import torch
 from manymodal.backends.cache import CacheLayout
 from manymodal.backends.choose import choose_backend, resident_bytes, widened
 from manymodal.config.settings import ModelEntry, Settings
+from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
 from manymodal.engines.batched.draft_model import DraftModel
 from manymodal.engines.batched.drafter import Drafter
@@ -17,7 +18,7 @@ from manymodal.families.chat import Family
 from manymodal.families.registry import family_for
 from manymodal.loading.engine_choice import batched_architecture
 from manymodal.loading.footprint import weight_bytes
-from manymodal.loading.hub import Origin
+from manymodal.loading.model_files import ModelFiles
 from manymodal.tokenizing.tokenizer import Tokenizer
 from manymodal.weights.store import Weights
 from manymodal.weights.unread import check_unread
@@ -55,12 +56,12 @@ class DraftLoader:
         """Downloads it, if need be."""
         assert entry.draft_model
         self._served, self._entry, self._dtype = served, entry, dtype
-        origin = Origin(entry.draft_model, entry.hub, None, settings.hf_token, settings.offline)
+        files = ModelFiles(ModelEntry(model=entry.draft_model, hub=entry.hub), settings)
         with self._explained():
             if served_layout.state_bytes:
                 raise LoadError(f"The served model {_NO_WAY_BACK}. Leave the draft model out.")
-            self._family = family = self._family_at(origin)
-            origin.fetch_weights(family.checkpoint)
+            self._family = family = self._family_of(files.locate())
+            files.fetch_weights(family.checkpoint)
             if isinstance(found := batched_architecture(family, entry, device), str):
                 raise LoadError(f"The batched engine does not support {found}.")
             self._architecture, self._layout = found, CacheLayout(found.cache_specs(), dtype)
@@ -97,8 +98,8 @@ class DraftLoader:
             )
         return Drafter(draft, served)
 
-    def _family_at(self, origin: Origin) -> Family:
-        kind = family_for(checkpoint := origin.locate())
+    def _family_of(self, checkpoint: Checkpoint) -> Family:
+        kind = family_for(checkpoint)
         if not issubclass(kind, Family) or kind.describe(checkpoint, None).input_kinds != ("text",):
             raise LoadError("A draft model must read and write only text, even for a model that takes media.")
         family = kind(checkpoint, FamilyOptions())

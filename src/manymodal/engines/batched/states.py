@@ -57,7 +57,7 @@ class StateCache:
         self._let_go(sequence, [position for position in sequence.states if position < end])
         if end % BLOCK_TOKENS == 0:
             self.pool.publish(sequence.states[end], key := _key(sequence, end))
-            if end > sequence.prompt_length:  # of a reply, only the latest is of use
+            if end >= sequence.prompt_length:  # of a reply, only the latest is of use
                 if sequence.reply_snapshot != key:
                     self.pool.withdraw(sequence.reply_snapshot)
                 sequence.reply_snapshot = key

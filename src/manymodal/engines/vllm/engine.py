@@ -26,7 +26,7 @@ from manymodal.engines.worker import Job, WorkerEngine, deliver, failure
 EXTRA_ARGUMENT = "manymodal"  # what our logits processor reads
 
 _MOST_STOPS = 128  # vLLM refuses more stop tokens. `_relay` ends the reply at the rest
-_SHAPES = ("num_patches", "image_grid_thw", "video_grid_thw")  # vLLM reads these on the host
+_SHAPES = ("num_patches", "image_grid_thw", "video_grid_thw", "second_per_grid_ts")  # read on the host, as they are
 _ADVICE = "Its own log, above, has the cause. --engine batched may serve this model"
 
 
@@ -91,7 +91,7 @@ def _engine_input(prompt: Prompt, media: Sequence[MediaInput], dtype: torch.dtyp
     for one in media:
         fields = {}
         for name, tensor in one.tensors.items():
-            tensor = tensor.to(dtype) if tensor.is_floating_point() else tensor
+            tensor = tensor.to(dtype) if tensor.is_floating_point() and name not in _SHAPES else tensor
             if name in one.concatenated:
                 config = mm.MultiModalFieldConfig.flat_from_sizes(one.kind, torch.tensor([len(tensor)]))
             else:
