@@ -8,8 +8,10 @@ models:
     aliases: [vision]
     preload: true
     sampling: {temperature: 0.2}
-  # These two are downloaded and loaded at their first request.
+  # These three are downloaded and loaded at their first request.
   - model: openai/whisper-tiny
     aliases: [whisper]
   - model: sentence-transformers/all-MiniLM-L6-v2
     aliases: [embed]
+  - model: cross-encoder/ms-marco-MiniLM-L6-v2
+    aliases: [rerank]

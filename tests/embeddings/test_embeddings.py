@@ -202,7 +202,7 @@ def test_it_is_evicted_and_counted_like_a_chat_model(api, mini_lm):
 
 @pytest.mark.parametrize(
     ("model_type", "config", "engine"),
-    [("bert", {}, "batched"), ("roberta", {}, "batched"), ("llama", {"num_key_value_heads": 1}, "reference")],
+    [("bert", {}, "batched"), ("roberta", {}, "batched"), ("olmo", {"num_key_value_heads": 1}, "reference")],
 )
 def test_every_pooling_and_what_follows_it(saved, tmp_path, caplog, model_type, config, engine):
     pooling = modules.Pooling(24, modules.Pooling.POOLING_MODES, include_prompt=False)

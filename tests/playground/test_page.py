@@ -208,10 +208,12 @@ def test_the_key_is_asked_for_and_copied_code_makes_the_same_request(visit, scri
         assert (last_prompt(ui.api), last_job(ui.api).sampling.top_k) == (prompt, 7)
 
 
-def test_speech_and_embedding_models_get_their_own_requests(visit, scripted_model):
+def test_speech_embedding_and_reranking_models_get_their_own_requests(visit, scripted_model):
     ui = visit(scripted_model())
+    tasks = ("transcription", "embedding", "rerank")
     answers = {
-        "models": {"data": [{"id": task, "task": task, "state": "loaded"} for task in ("transcription", "embedding")]},
+        "models": {"data": [{"id": task, "task": task, "state": "loaded"} for task in tasks]},
+        "rerank": {"results": [{"index": 1, "relevance_score": 0.5}], "usage": {"prompt_tokens": 6}},
         "transcriptions": {"text": SCRIPT},
         "embeddings": {"data": [{"embedding": [1, 0]}, {"embedding": [3, 4]}], "usage": {"prompt_tokens": 6}},
     }
@@ -228,3 +230,7 @@ def test_speech_and_embedding_models_get_their_own_requests(visit, scripted_mode
     ui.page.get_by_label("Model", exact=True).select_option("embedding")
     assert ui.ask("A cat\n\nA dog") == {"model": "embedding", "input": ["A cat", "A dog"]}
     expect(ui.reply.get_by_role("row").last).to_contain_text(re.compile("A dog.*0.600"))
+
+    ui.page.get_by_label("Model", exact=True).select_option("rerank")
+    assert ui.ask("Pets?\nA car\nA cat") == {"model": "rerank", "query": "Pets?", "documents": ["A car", "A cat"]}
+    expect(ui.reply.get_by_role("row").last).to_contain_text(re.compile("A cat.*0.5000"))

@@ -42,6 +42,8 @@ def _examples(catalog: Catalog, url: str) -> list[str]:
         return [f"  curl {url}/audio/transcriptions{key} \\\n    --form-string {model} -F file=@speech.wav"]
     if task == "embedding":
         return [post("embeddings", input="Hello!")]
+    if task == "rerank":
+        return [post("rerank", query="Where is Oslo?", documents=["Cats purr.", "Oslo is in Norway."])]
     if hosted.model and not hosted.model.family.chats_about_text:
         return [post("completions", prompt="Once upon a time", max_tokens=64)]
     hello = [{"role": "user", "content": "Hello!"}]

@@ -35,6 +35,21 @@ class EmbeddingPrompt(Prompt):
     unpooled: int = 0  # tokens at the start of each input that the pooling leaves out
     dimensions: int | None = None
     normalize: bool = False  # even if the checkpoint does not
+    queries: int = 0  # so many come first, if the rest are to be scored against them by cosine
+    type_ids: Sequence[int] = ()  # a reranker's, which tell each pair's document from its query
+    activation: str = "Identity"  # of a reranker's scores
+
+
+class TypedIds(list[int]):
+    """An input's token ids, with BERT's token type for each."""
+
+    def __init__(self, ids: Sequence[int], type_ids: Sequence[int]) -> None:
+        super().__init__(ids)
+        self.type_ids = type_ids
+
+
+def type_ids_of(ids: Sequence[int]) -> Sequence[int]:
+    return ids.type_ids if isinstance(ids, TypedIds) else [0] * len(ids)
 
 
 @dataclass(frozen=True, kw_only=True)

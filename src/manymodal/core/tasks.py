@@ -5,13 +5,15 @@ from typing import Literal, Protocol
 
 from manymodal.core.errors import InvalidRequest
 
-Task = Literal["chat", "transcription", "translation", "embedding"]
+Task = Literal["chat", "transcription", "translation", "embedding", "rerank", "score"]
 
 _WORDING: dict[Task, tuple[str, str]] = {
     "chat": ("generate text", "a chat model"),
     "transcription": ("transcribe speech", "a speech model"),
     "translation": ("translate speech", "a speech model"),
     "embedding": ("make embeddings", "an embedding model"),
+    "rerank": ("rerank documents", "a reranker"),
+    "score": ("score pairs of texts", "a reranker"),
 }
 
 # What takes the time while a request is made ready for an engine.

@@ -1,4 +1,4 @@
-"""The engine for embedding models. Each batch takes inputs from every waiting request in turn."""
+"""The engine for embedding models and rerankers. Each batch takes inputs from every waiting request in turn."""
 
 import itertools
 from collections import deque
@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manymodal.core.embedding import EmbeddingOutput, EmbeddingPrompt
+from manymodal.core.embedding import EmbeddingOutput, EmbeddingPrompt, TypedIds
 from manymodal.core.errors import GenerationFailed
 from manymodal.engines.sampler import NOT_FINITE
 from manymodal.engines.worker import Delivery, Job, WorkerEngine, deliver, failure
 
-# Gives [tokens, width] for each input.
+# Gives [tokens, width] for each input, or only the row that is pooled.
 TextEncoder = Callable[[Sequence[Sequence[int]]], Sequence[Tensor]]
 # Gives a vector for each of those, leaving out so many tokens at its start.
 Pool = Callable[[Sequence[Tensor], Sequence[int]], Tensor]
@@ -38,7 +38,8 @@ class _Request:
         self.job = job
         self.prompt = prompt = cast(EmbeddingPrompt, job.prompt)
         bounds = itertools.pairwise(itertools.accumulate(prompt.lengths, initial=0))
-        inputs = enumerate(prompt.token_ids[start:end] for start, end in bounds)
+        ids, types = prompt.token_ids, prompt.type_ids
+        inputs = enumerate(TypedIds(ids[a:b], types[a:b]) if types else ids[a:b] for a, b in bounds)
         self.left = sorted(inputs, key=lambda item: len(item[1]))  # so that a batch's lengths are alike
         self.vectors = torch.empty(len(self.left), prompt.dimensions or width)
 

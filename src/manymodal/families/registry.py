@@ -28,6 +28,8 @@ from manymodal.families.qwen2_audio.family import Qwen2AudioFamily
 from manymodal.families.qwen2_vl.family import Qwen2VlFamily
 from manymodal.families.qwen3_next.family import Qwen3NextFamily, Qwen35Family
 from manymodal.families.qwen3_vl.family import Qwen3VlFamily
+from manymodal.families.rerank.family import RerankFamily
+from manymodal.families.rerank.recipe import scorer_of
 from manymodal.families.smollm3 import SmolLm3Family
 from manymodal.families.smolvlm.family import SmolVlmFamily
 from manymodal.families.whisper.family import WhisperFamily
@@ -67,7 +69,10 @@ _WHISPER = "WhisperForConditionalGeneration"
 
 
 def family_for(checkpoint: Checkpoint) -> type[AnyFamily]:
-    if has_pooling(checkpoint):  # its config may be a chat model's
+    # The config of either may be a chat model's.
+    if scorer_of(checkpoint):
+        return RerankFamily
+    if has_pooling(checkpoint):
         return EmbeddingFamily
     config, model_type = checkpoint.config, checkpoint.model_type
     # Only the one that is needed is imported, so a broken plugin spoils no other model.
@@ -85,7 +90,7 @@ def family_for(checkpoint: Checkpoint) -> type[AnyFamily]:
     if config.get("is_encoder_decoder") or architecture.endswith(_OTHER_TASKS) or is_bare_encoder:
         raise LoadError(
             f"{architecture} is not a causal language model or an image-text model. Nor is it Whisper, "
-            "or an embedding model with a modules.json that states its pooling."
+            "a reranker with one label, or an embedding model with a modules.json that states its pooling."
         )
     has_processor = any((checkpoint.folder / f"{name}_config.json").is_file() for name in ("preprocessor", "processor"))
     if FAMILIES.get(model_type) is Qwen35Family and (not has_processor or config.get("language_model_only")):

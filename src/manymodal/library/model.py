@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manymodal.config.configure import settings_from_values
-from manymodal.core.errors import InvalidRequest
+from manymodal.core.adapter import Adapter, TakesAdapters
+from manymodal.core.errors import InvalidRequest, LoadError
 from manymodal.core.events import Text
 from manymodal.core.request import Request
 from manymodal.core.speech import SpeechTask
@@ -24,16 +25,29 @@ from manymodal.dialects.chat_request import ChatBody
 from manymodal.dialects.completions import CompletionBody
 from manymodal.dialects.embeddings import EmbeddingsBody
 from manymodal.dialects.reply import Json
+from manymodal.dialects.rerank import RerankBody, ScoreBody, ranking
 from manymodal.dialects.speech_reply import SpeechReply
 from manymodal.dialects.speech_request import SpeechBody
 from manymodal.library.options import TransformersOptions, check_names, plain, read_options
 from manymodal.library.results import Result, Stream, add_event
 from manymodal.loading import hardware
-from manymodal.loading.source import LoadedModel, load_model
-from manymodal.serving.pipeline import Choice, prepare, stream
+from manymodal.loading.source import LoadedModel, ModelSource, load_model
+from manymodal.serving.pipeline import Choice, prepare, stream, with_adapter
 
 T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
+
+_ENTRY_KEYS = ("sampling", "options", "adapters", "draft_model", "tokenizer", "chat_template", "hf_overrides")
+_SCORING_OPTIONS = (
+    "instruction",
+    "chat_template_kwargs",
+    "normalize",
+    "use_activation",
+    "truncate_prompt_tokens",
+    "truncation_side",
+    "max_tokens_per_query",
+    "max_tokens_per_doc",
+)
 
 
 @cache
@@ -55,16 +69,32 @@ def _wait_for(work: Coroutine[Any, Any, T]) -> T:
 
 def load(model: str | os.PathLike[str], **settings: Any) -> "Model":
     """Load a hub id, folder or GGUF file. `settings` are the flags of `manymodal serve`, such as dtype="float32"."""
-    entry = {"model": os.fspath(model)} | {key: settings.pop(key) for key in ("sampling", "options") if key in settings}
+    entry = _with_paths_as_text({"model": model} | {key: settings.pop(key) for key in _ENTRY_KEYS if key in settings})
     if "dtype" in settings:
         settings["dtype"] = str(settings["dtype"]).removeprefix("torch.")
     checked = settings_from_values(settings | {"models": [entry]})
-    return Model(load_model(checked.models[0], checked))
+    source = ModelSource(checked.models[0], checked)
+    adapters = [source.read_adapter(name, path) for name, path in source.entry.adapters.items()]
+    loaded = Model(load_model(checked.models[0], checked))
+    try:
+        for adapter in adapters:
+            loaded._attach(adapter)
+    except BaseException:
+        loaded.close()
+        raise
+    return loaded
+
+
+def _with_paths_as_text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _with_paths_as_text(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class Model:
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded
+        self._adapters: dict[str, Adapter] = {}
 
     def generate(self, prompts: str | Sequence[str | Sequence[int]] | Sequence[int], **options: Any) -> list[Result]:
         """Continue texts or lists of token ids, with no chat template. Each prompt gives `n` results, in order."""
@@ -101,6 +131,22 @@ class Model:
         body = EmbeddingsBody.parse(json.dumps(plain(fields)).encode())
         ((_, embedded),) = self._events(self._choices(body.translate()))
         return embedded.vectors
+
+    def rerank(self, query: str, documents: Sequence[Any], *, top_n: int | None = None, **options: Any) -> list[Json]:
+        """The best first, each as its `index` and `relevance_score`."""
+        check_names(options, (*_SCORING_OPTIONS, "rank_fields"))
+        fields = options | {"query": query, "documents": documents, "top_n": top_n}
+        ((_, scored),) = self._events(self._choices(RerankBody.parse(json.dumps(plain(fields)).encode()).translate()))
+        return ranking(scored.scores, top_n)
+
+    def score(
+        self, queries: str | Sequence[str], documents: str | Sequence[str], **options: Any
+    ) -> NDArray[np.float64]:
+        """A score for each document, against the one query or against its own."""
+        check_names(options, _SCORING_OPTIONS)
+        fields = options | {"queries": queries, "documents": documents}
+        ((_, scored),) = self._events(self._choices(ScoreBody.parse(json.dumps(plain(fields)).encode()).translate()))
+        return np.array(scored.scores)
 
     def transcribe(self, audio: str | os.PathLike[str] | bytes, *, translate: bool = False, **options: Any) -> Json:
         """A file's transcript as verbose_json. `options` are language, prompt, temperature, timestamp_granularities."""
@@ -151,7 +197,17 @@ class Model:
         return _wait_for(prepare(family, [request]))
 
     def _prepare(self, request: Request, extra: TransformersOptions) -> list[Choice]:
-        return [extra.apply(choice, self._loaded) for choice in self._choices(request)]
+        if extra.adapter is not None and extra.adapter not in self._adapters:
+            known = ", ".join(self._adapters) or "none"
+            raise InvalidRequest(f"There is no adapter '{extra.adapter}'. The model has {known}.", "adapter")
+        choices = [extra.apply(choice, self._loaded) for choice in self._choices(request)]
+        return choices if extra.adapter is None else with_adapter(choices, self._adapters[extra.adapter])
+
+    def _attach(self, adapter: Adapter) -> None:
+        if not isinstance(engine := self._loaded.engine, TakesAdapters):
+            raise LoadError(f"The adapter {adapter.name} needs a model that generates text on the batched engine.")
+        _wait_for(engine.attach(adapter))
+        self._adapters[adapter.name] = adapter
 
     def _events(self, choices: Sequence[Choice]) -> Iterator[tuple[int, Any]]:
         """Leaving early, by Ctrl-C too, stops the work."""

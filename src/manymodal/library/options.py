@@ -70,6 +70,7 @@ class TransformersOptions:
     max_length: int | None = None
     do_sample: bool | None = None
     num_beams: int = 1
+    adapter: str | None = None  # one of those that the model was loaded with
 
     def apply(self, choice: Choice, model: LoadedModel) -> Choice:
         prompt, sampling = choice

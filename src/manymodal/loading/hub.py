@@ -27,10 +27,9 @@ from manymodal.loading.hub_retries import with_retries
 
 log = logging.getLogger(__name__)
 
-_CONFIG_FILES = ["*config.json", "modules.json"]
+_CONFIG_FILES = ["*config.json", "modules.json", "config_sentence_transformers.json"]
 _DESCRIPTION_FILES = [
     *_CONFIG_FILES,
-    "config_sentence_transformers.json",
     "*.index.json",
     "*tokens*.json",
     "*tokenizer*.json",

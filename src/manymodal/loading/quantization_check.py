@@ -62,12 +62,12 @@ def check_quantization(family: Family, entry: ModelEntry, device: torch.device) 
     kind = kind or f"{config['quant_method']} weights"
     if engine == "batched":
         raise LoadError(f"The batched engine does not support {kind}. Use --engine auto or reference.")
-    if obstacle := _obstacle_to_transformers(config, device):
+    if obstacle := obstacle_to_transformers(config, device):
         lack = "" if engine == "reference" else f"The batched engine does not support {kind}. "
         raise LoadError(f"{lack}The reference engine cannot load {'it' if lack else kind}: {obstacle}")
 
 
-def _obstacle_to_transformers(config: Mapping[str, Any], device: torch.device) -> str | None:
+def obstacle_to_transformers(config: Mapping[str, Any], device: torch.device) -> str | None:
     """It would take the codes of a format that it does not know for weights."""
     from transformers.quantizers import AutoHfQuantizer  # late, since it imports every quantizer
 

@@ -1,4 +1,4 @@
-"""What the loaders of speech and embedding models share. These take one device, and are never quantized."""
+"""What the loaders of speech models, embedding models and rerankers share. These take one device."""
 
 import logging
 from abc import abstractmethod
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 class SingleDeviceLoader(Loader[F]):
     engines: tuple[str, ...] = ("auto", "batched")
+    quantization: str | None = None  # the entry's, if it is applied
 
     def __init__(self, family: F, entry: ModelEntry, settings: Settings, device: torch.device) -> None:
         super().__init__(family, entry, settings, device)
@@ -47,7 +48,7 @@ class SingleDeviceLoader(Loader[F]):
         for_chat = {
             f"--engine {entry.engine}": entry.engine not in self.engines,
             "--model-impl": entry.model_impl != "auto",
-            "--quantization": entry.quantization,
+            "--quantization": entry.quantization != self.quantization,
             "--kv-cache-dtype": entry.kv_cache_dtype != "auto",
             "--tensor-parallel-size": entry.tensor_parallel_size > 1,
             "--model-option": entry.options.keys() - {TRUNCATE_EMBEDDING_INPUTS},

@@ -40,6 +40,7 @@ _LOADERS: Mapping[Task, type[Loader[Any]]] = {
     "chat": ChatLoader,
     "transcription": SpeechLoader,
     "embedding": EmbeddingLoader,
+    "rerank": EmbeddingLoader,
 }
 # A load chooses its GPUs by what is free, so it must not start while another has yet to take its share.
 _PLACING_ON_GPUS = threading.Lock()
@@ -104,8 +105,8 @@ class ModelSource:
         if isinstance(family, Family):
             check_flags(family, entry, device)
             check_quantization(family, entry, device)
-        elif "quantization_config" in family.checkpoint.config:
-            raise LoadError("Quantized speech and embedding checkpoints are not supported.")
+        elif family.tasks[0] == "transcription" and "quantization_config" in family.checkpoint.config:
+            raise LoadError("Quantized speech checkpoints are not supported.")
         if entry.draft_model and not isinstance(family, Family):
             raise LoadError("Only a chat model can use a draft model. Leave it out.")
         self._files.fetch_weights(family.checkpoint)

@@ -10,7 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from manymodal.dialects.responses.store import ResponseStore
-from manymodal.server.api import embeddings, models, operator, speech, text, tokenizer
+from manymodal.server.api import embeddings, models, operator, rerank, speech, text, tokenizer
 from manymodal.server.auth import RequireKeys
 from manymodal.server.bodies import LimitBodies
 from manymodal.server.connections import RefuseOverTheCap
@@ -38,7 +38,7 @@ def create_app(catalog: Catalog) -> ASGIApp:
     api.state.catalog = catalog
     api.state.metrics = Metrics(catalog)
     api.state.responses = ResponseStore(settings.response_store_bytes, settings.response_store_file)
-    for routes in (text, speech, embeddings, models, tokenizer, operator, playground):
+    for routes in (text, speech, embeddings, rerank, models, tokenizer, operator, playground):
         api.include_router(routes.router)
     install_error_handlers(api)
 

@@ -27,7 +27,7 @@ PING_SECONDS = 10
 SEND_SECONDS = 60
 # A load that fails within this time gets a status of its own. After it the stream opens, so that pings can flow.
 _QUIET_LOAD_SECONDS = 4
-_LONG_LISTS = ("choices", "data", "segments", "words")
+_LONG_LISTS = ("choices", "data", "results", "segments", "words")
 
 
 class GenerationResponse(Response):

@@ -14,6 +14,7 @@ from manymodal.core.notices import Notice
 from manymodal.core.prompt import Prompt
 from manymodal.core.reply_size import check_reply_size
 from manymodal.core.request import Chat, Request, VideoPart
+from manymodal.core.rerank import ScoreRequest
 from manymodal.core.sampling import Sampling
 from manymodal.core.tasks import Preparation, TaskRequest
 from manymodal.families.base import AnyFamily
@@ -74,6 +75,8 @@ def _is_long(requests: Sequence[TaskRequest]) -> bool:
 def _texts(request: TaskRequest) -> Iterable[Sized]:
     if isinstance(request, EmbeddingRequest):
         return request.inputs
+    if isinstance(request, ScoreRequest):
+        return [*request.queries, *request.documents]
     return request.input.texts() if isinstance(request, Request) else ()
 
 

@@ -1,108 +1,105 @@
-"""Texts or token ids in, one vector for each out."""
+"""Texts or token ids in, one vector for each out. Two texts are scored by their vectors' cosine."""
 
 import itertools
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
-from typing import Any, cast
+from dataclasses import replace
 
-import transformers
-from pydantic import TypeAdapter, ValidationError
-from tokenizers import normalizers
+import numpy as np
+import torch
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-from manymodal.core import limits
 from manymodal.core.checkpoint import Checkpoint
-from manymodal.core.embedding import Embedded, EmbeddingOutput, EmbeddingPrompt, EmbeddingRequest
+from manymodal.core.embedding import Embedded, EmbeddingPrompt, EmbeddingRequest
 from manymodal.core.engine import Engine
-from manymodal.core.errors import InputTooLong, InvalidRequest, LoadError, Unsupported
+from manymodal.core.errors import InvalidRequest, LoadError, Unsupported
 from manymodal.core.events import Usage
 from manymodal.core.notices import Notice
 from manymodal.core.options import Truncation
 from manymodal.core.reply_size import EMBEDDING_FLOATS
+from manymodal.core.rerank import Scored, ScoreRequest
 from manymodal.core.sampling import Sampling
-from manymodal.families.base import TRUNCATE_EMBEDDING_INPUTS, BaseFamily, Description, FamilyOptions
-from manymodal.families.embedding.bert import first_position
+from manymodal.families.base import Description, FamilyOptions
+from manymodal.families.embedding.own_code import check_own_code
 from manymodal.families.embedding.own_ids import SEND_TEXT, why_not_own
-from manymodal.families.embedding.recipe import check_modules, encoder_settings, read_recipe
+from manymodal.families.embedding.pooling import Pooler
+from manymodal.families.embedding.recipe import check_modules, read_recipe, takes_messages
+from manymodal.families.embedding.template import InputTemplate
+from manymodal.families.embedding.text_model import PoolingFamily, check_characters, longest_input
+from manymodal.families.embedding.transformers_encoder import TransformersEncoder
 from manymodal.tokenizing.cutting import cut
-from manymodal.tokenizing.tokenizer import Tokenizer
-
-# Heads for other tasks than embedding.
-UNUSED_TENSORS = (r"(^|\.)pooler\.", r"^lm_head\.")
-
-_NO_LIMIT = 1 << 24  # transformers writes a huge number where a tokenizer has none
-_CONTEXT_IF_UNSTATED = 512
+from manymodal.weights.store import Weights
 
 
-def _read_config(checkpoint: Checkpoint) -> Any:
-    return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+def _shared_start(one: Sequence[int], other: Sequence[int]) -> int:
+    return next((place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)
 
 
-def _truncates(options: FamilyOptions) -> bool:
-    try:
-        return TypeAdapter(bool).validate_python(options.model_options.get(TRUNCATE_EMBEDDING_INPUTS, False))
-    except ValidationError:
-        raise LoadError(f"Model option {TRUNCATE_EMBEDDING_INPUTS} must be true or false.") from None
-
-
-class EmbeddingFamily(BaseFamily[EmbeddingRequest, EmbeddingPrompt, Embedded]):
+class EmbeddingFamily(PoolingFamily[EmbeddingRequest | ScoreRequest, Embedded | Scored]):
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
         super().__init__(checkpoint, options)
-        self.context_length, self.input_kinds, self.tasks = self.describe(checkpoint, options.max_model_len)
-        self.tokenizer = Tokenizer.load(checkpoint)
-        self.vocabulary = checkpoint.config.get("vocab_size") or len(self.tokenizer.pretrained)
-        self.config = _read_config(checkpoint)
         self.recipe = recipe = read_recipe(checkpoint, self.config.get_text_config().hidden_size)
-        backend = self.tokenizer.backend
-        if not backend or any(backend.encode("a").type_ids):
-            raise LoadError(f"Its tokenizer, {type(self.tokenizer.pretrained).__name__}, is not supported.")
-        if recipe.lower_case:
-            own = [] if backend.normalizer is None else [backend.normalizer]
-            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
-        self._prompt_tokens = len(self.tokenizer.encode(recipe.prompt))
-        self._truncation = Truncation(None, "right") if _truncates(options) else None
+        self.width, self.normalises, self.only_token = recipe.width, recipe.normalises, recipe.only_token
+        self._template = None
+        if takes_messages(self._settings):
+            self._template = InputTemplate(checkpoint, self.tokenizer, self._settings, ["user"])
+            if not self._template.shows_every_role:
+                raise LoadError("Its inputs are to go through a chat template, but it has none that shows them.")
 
     @classmethod
     def describe(cls, checkpoint: Checkpoint, max_model_len: int | None) -> Description:
-        """`max_model_len` can only lower the checkpoint's limit, since it may be meant for the chat models."""
         check_modules(checkpoint)
-        config = _read_config(checkpoint).get_text_config()
-        stated = encoder_settings(checkpoint).get("max_seq_length")
-        stated = stated or checkpoint.read_json("tokenizer_config.json").get("model_max_length")
-        positions = (getattr(config, "max_position_embeddings", None) or 0) - first_position(config)
-        bounds = (int(bound) for bound in (stated, positions) if bound and 0 < bound < _NO_LIMIT)
-        limit = min(bounds, default=_CONTEXT_IF_UNSTATED)
-        return Description(min(limit, max_model_len or limit), ("text",), ("embedding",))
+        check_own_code(checkpoint, "AutoModel", MODEL_MAPPING_NAMES)
+        return Description(longest_input(checkpoint, max_model_len), ("text",), ("embedding", "score"))
 
-    def build_inputs(self, request: EmbeddingRequest) -> EmbeddingPrompt:
-        self._check_vectors(request)
-        is_text = isinstance(request.inputs[0], str)
-        if is_text and (characters := sum(map(len, request.inputs))) > limits.PROMPT_CHARACTERS:
-            reason = f"The inputs hold {characters:,} characters in all; the limit is {limits.PROMPT_CHARACTERS:,}."
-            raise InvalidRequest(reason, "input")
-        opening, closing = self.tokenizer.frame if request.add_special_tokens else ([], [])
-        head = len(opening) + (self._prompt_tokens if is_text else 0)
+    def load_pooler(self, weights: Weights, device: torch.device) -> Pooler:
+        return self.recipe.load_pooler(device)
+
+    def load_reference(self, device: torch.device, dtype: torch.dtype) -> tuple[TransformersEncoder, Pooler]:
+        return TransformersEncoder(self.checkpoint, self.config, device, dtype), self.recipe.load_pooler(device)
+
+    def build_inputs(self, request: EmbeddingRequest | ScoreRequest) -> EmbeddingPrompt:
+        if isinstance(request, EmbeddingRequest):
+            self._check_vectors(request)
+            return self._prompt_for(request, [f"input[{index}]" for index in range(len(request.inputs))], "input")
+        if option := next(iter(request.options_for_rerankers()), None):
+            raise Unsupported(f"This is an embedding model, and only a reranker honours '{option}'.", option)
+        texts = EmbeddingRequest([*request.queries, *request.documents], None, request.truncation, normalize=True)
+        prompt = self._prompt_for(texts, [*request.query_places, *request.document_places], request.fields[1])
+        return replace(prompt, queries=len(request.queries))
+
+    async def build_streaming_iter(
+        self, engine: Engine, prompt: EmbeddingPrompt, sampling: Sampling
+    ) -> AsyncGenerator[Embedded | Scored, None]:
+        vectors, usage = await self._pooled(engine, prompt, sampling), Usage(len(prompt.token_ids))
+        if count := prompt.queries:
+            yield Scored(np.sum(vectors[:count] * vectors[count:], axis=1).tolist(), usage)
+        else:
+            yield Embedded(vectors, usage)
+
+    def _prompt_for(self, request: EmbeddingRequest, places: Sequence[str], param: str) -> EmbeddingPrompt:
+        is_text, framed = isinstance(request.inputs[0], str), request.add_special_tokens
+        check_characters((given for given in request.inputs if isinstance(given, str)), param)
+        head, tail = self._frame(is_text, framed)
         unpooled = 0
-        if is_text and self.recipe.prompt and not self.recipe.pools_prompt:
-            ids = self.tokenizer.encode(self.recipe.prompt, add_special_tokens=request.add_special_tokens)
+        if is_text and self.recipe.prompt and not self.recipe.pools_prompt and not self._template:
+            ids = self._ids_of("", framed)
             unpooled = len(ids) - (ids[-1] in self.tokenizer.special_ids)
-        truncation = request.truncation or self._truncation
-        kept = (truncation and truncation.tokens) or self.context_length
-        kept = min(kept, self.context_length) if self._truncation else kept
+        truncation, kept = self._cut_for(request.truncation)
         inputs, notices = [], []
-        for index, given in enumerate(request.inputs):
-            where = f"input[{index}]"
+        for where, given in zip(places, request.inputs, strict=True):
             if isinstance(given, str):
-                is_cut_to_fit = truncation and kept <= self.context_length
-                given = self._encoded(given, where, request.add_special_tokens, truncation if is_cut_to_fit else None)
+                to_fit = truncation if kept <= self.context_length else None
+                given = self._ids_of(self._enough_of(given, to_fit, where, param), framed)
+                self._check_vocabulary(given, where, param)
             else:
-                self._check_ids(given, where, must_be_framed=request.add_special_tokens)
+                self._check_ids(given, where, must_be_framed=framed)
             if truncation and len(given) > kept:
-                given = cut(given, kept, truncation.side, head, len(closing))
+                given = cut(given, kept, truncation.side, head, tail)
                 notices.append(Notice("truncated", where))
             if len(given) > self.context_length:
-                raise self._too_long(str(len(given)), where)
+                raise self._too_long(str(len(given)), where, param)
             if len(given) <= unpooled:
-                raise InvalidRequest(f"{where} has no tokens to embed.", "input")
+                raise InvalidRequest(f"{where} has no tokens to embed.", param)
             inputs.append(given)
         return EmbeddingPrompt(
             list(itertools.chain.from_iterable(inputs)),
@@ -113,21 +110,11 @@ class EmbeddingFamily(BaseFamily[EmbeddingRequest, EmbeddingPrompt, Embedded]):
             normalize=bool(request.normalize),
         )
 
-    def build_generate_kwargs(self, request: EmbeddingRequest, prompt: EmbeddingPrompt) -> Sampling:
-        return Sampling(max_tokens=0)
-
-    async def build_streaming_iter(
-        self, engine: Engine, prompt: EmbeddingPrompt, sampling: Sampling
-    ) -> AsyncGenerator[Embedded, None]:
-        async with aclosing(engine.generate(prompt, sampling)) as outputs:
-            async for output in outputs:
-                yield Embedded(cast(EmbeddingOutput, output).vectors, Usage(len(prompt.token_ids)))
-
     def _check_vectors(self, request: EmbeddingRequest) -> None:
-        if (width := request.dimensions or self.recipe.width) > self.recipe.width:
-            reason = f"dimensions is {request.dimensions}, but this model's vectors have only {self.recipe.width}."
+        if (width := request.dimensions or self.width) > self.width:
+            reason = f"dimensions is {request.dimensions}, but this model's vectors have only {self.width}."
             raise InvalidRequest(reason, "dimensions")
-        if request.normalize is False and self.recipe.normalises:
+        if request.normalize is False and self.normalises:
             raise Unsupported("This model's own recipe normalises its vectors. Leave 'normalize' out.", "normalize")
         if request.as_decimals and (floats := width * len(request.inputs)) > EMBEDDING_FLOATS:
             raise InvalidRequest(
@@ -136,16 +123,27 @@ class EmbeddingFamily(BaseFamily[EmbeddingRequest, EmbeddingPrompt, Embedded]):
                 "input",
             )
 
-    def _encoded(self, text: str, where: str, add_special_tokens: bool, truncation: Truncation | None) -> list[int]:
+    def _ids_of(self, text: str, framed: bool) -> list[int]:
+        prompt = self.recipe.prompt
+        if self._template and framed:
+            return self._template.encode([*([("system", prompt)] if prompt else []), ("user", text)])
+        return self.tokenizer.encode(prompt + text, add_special_tokens=framed)
+
+    def _frame(self, is_text: bool, framed: bool) -> tuple[int, int]:
+        """The tokens at an input's start and at its end that a cut must keep."""
+        if self._template and is_text and framed:
+            one, other = self._ids_of("0", framed), self._ids_of("a b", framed)
+            return _shared_start(one, other), _shared_start(one[::-1], other[::-1])
+        opening, closing = self.tokenizer.frame if framed else ([], [])
+        return len(opening) + (len(self.tokenizer.encode(self.recipe.prompt)) if is_text else 0), len(closing)
+
+    def _enough_of(self, text: str, truncation: Truncation | None, where: str, param: str) -> str:
         limit = self.context_length
         if truncation:
-            text = self.tokenizer.enough_of(text, limit, from_end=truncation.side == "left")
-        elif self.tokenizer.surely_exceeds([text], limit):
-            raise self._too_long(f"more than {2 * limit}", where)
-        ids = self.tokenizer.encode(self.recipe.prompt + text, add_special_tokens=add_special_tokens)
-        if (highest := max(ids, default=0)) >= self.vocabulary:
-            raise InvalidRequest(f"{where} holds token {highest}, for which this model has no embedding.", "input")
-        return ids
+            return self.tokenizer.enough_of(text, limit, from_end=truncation.side == "left")
+        if self.tokenizer.surely_exceeds([text], limit):
+            raise self._too_long(f"more than {2 * limit}", where, param)
+        return text
 
     def _check_ids(self, ids: Sequence[int], where: str, *, must_be_framed: bool) -> None:
         if (stray := next((i for i in ids if not 0 <= i < self.vocabulary), None)) is not None:
@@ -160,10 +158,3 @@ class EmbeddingFamily(BaseFamily[EmbeddingRequest, EmbeddingPrompt, Embedded]):
                 "are, set add_special_tokens to false.",
                 "input",
             )
-
-    def _too_long(self, tokens: str, where: str) -> InputTooLong:
-        advice = (
-            "Split it into shorter pieces. To have it cut instead, set truncate_prompt_tokens to -1, or serve the "
-            f"model with --model-option {TRUNCATE_EMBEDDING_INPUTS}=true."
-        )
-        return InputTooLong(self.context_length, tokens, where, advice)

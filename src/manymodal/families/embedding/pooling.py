@@ -51,7 +51,14 @@ class PostPooling:
     residual: bool = False
 
 
-def _load_step(step: PostPooling, device: torch.device) -> Transform:
+def activation_named(path: str) -> str:
+    """Its key in ACTIVATIONS, from the path of its class."""
+    if not str(path).startswith("torch.") or (name := path.rpartition(".")[2]) not in ACTIVATIONS:
+        raise LoadError(f"The activation {path} is not supported.")
+    return name
+
+
+def load_step(step: PostPooling, device: torch.device) -> Transform:
     if step.kind == "Normalize":
         return F.normalize
     if (path := step.folder / "model.safetensors").is_file():
@@ -81,14 +88,18 @@ def _load_step(step: PostPooling, device: torch.device) -> Transform:
 
 
 class Pooler:
-    def __init__(self, poolings: Sequence[str], steps: Sequence[PostPooling], device: torch.device) -> None:
+    def __init__(self, poolings: Sequence[str], steps: Sequence[Transform]) -> None:
         self._poolings = [POOLINGS[name] for name in poolings]
-        self._steps = [_load_step(step, device) for step in steps]
+        self._steps = steps
 
     def __call__(self, inputs: Sequence[Tensor], unpooled: Sequence[int]) -> Tensor:
         """`unpooled` counts the tokens to leave out at the start of each input."""
         pairs = zip(inputs, unpooled, strict=True)
         vectors = torch.stack([torch.cat([pool(x[n:].float(), n) for pool in self._poolings]) for x, n in pairs])
+        # One by one on a CPU, where nothing else makes a result depend on its neighbours.
+        return torch.cat([*map(self._transformed, vectors.split(1))]) if vectors.is_cpu else self._transformed(vectors)
+
+    def _transformed(self, vectors: Tensor) -> Tensor:
         for step in self._steps:
             vectors = step(vectors)
         return vectors

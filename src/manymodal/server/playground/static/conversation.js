@@ -70,7 +70,7 @@ export async function send(draft, { isFromComposer = false, replacing = null } =
     return showProblem(error);
   }
   const model = pickedModel();
-  const card = new ReplyCard(model.id, () => pickedModel().state === "loaded" || refreshModels());
+  const card = new ReplyCard(model.id, () => pickedModel()?.state === "loaded" || refreshModels());
   const node = el("div", { className: "exchange" }, userCard(draft), card.node);
   const exchange = { task: taskOf(model), draft, request, card, node };
   const controller = new AbortController();

@@ -47,7 +47,7 @@ function pointer({ name, arguments: { box } }, size) {
   return placed(node, (box[0] + box[2]) / 2, (box[1] + box[3]) / 2, size);
 }
 
-export function groundingFigure({ image: size, boxes, action }, picture) {
+export function groundingFigure({ image: size, boxes, action, points = [] }, picture) {
   const photo = el("img", { src: picture.previewUrl, alt: picture.file.name, onerror: () => photo.remove() });
   const shapes = svg(
     "svg",
@@ -61,7 +61,10 @@ export function groundingFigure({ image: size, boxes, action }, picture) {
   );
   const tags = labelled.map((box, index) => tag(box, index, size));
   const mark = action && (target ? pointer(action, size) : el("span", { className: "banner" }, spelled(action)));
-  const stage = el("div", { className: "stage" }, photo, shapes, tags, mark);
+  const dots = points.map(({ label, point }) =>
+    placed(el("span", { className: "pointer", title: label ?? "" }), ...point, size),
+  );
+  const stage = el("div", { className: "stage" }, photo, shapes, tags, dots, mark);
   stage.style.aspectRatio = `${size.width} / ${size.height}`;
   stage.style.maxWidth = `${(TALLEST_REM * size.width) / size.height}rem`;
 
@@ -69,6 +72,7 @@ export function groundingFigure({ image: size, boxes, action }, picture) {
   const caption = [
     action && el("li", {}, el("code", {}, spelled(action)), " ", action.description, warning),
     ...boxes.map(({ label, box }, index) => el("li", {}, `${label ?? `Box ${index + 1}`}: ${box.join(", ")}`)),
+    ...points.map(({ label, point }, index) => el("li", {}, `${label ?? `Point ${index + 1}`}: ${point.join(", ")}`)),
   ];
   return el("figure", { className: "grounding" }, stage, el("figcaption", {}, el("ul", {}, caption)));
 }

@@ -41,10 +41,11 @@ async function sendDraft() {
 }
 
 function openCode() {
+  const example = (pickedModel() && taskOf(pickedModel()).example) ?? "Hello!";
   try {
     if (!isBlank(currentDraft())) showCode(requestFor(currentDraft()), "This is the request that you are writing.");
     else if (latestRequest()) showCode(latestRequest(), "This is the last request that was sent.");
-    else showCode(requestFor({ text: "Hello!", media: [] }), "This is an example with your settings.");
+    else showCode(requestFor({ text: example, media: [] }), "This is an example with your settings.");
   } catch (error) {
     uncoverConversation();
     showProblem(error);

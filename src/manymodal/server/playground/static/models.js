@@ -54,10 +54,10 @@ function showModels() {
     const wanted = picker.value || recall("model");
     fill(picker, options);
     const first = models.find(({ id }) => id === wanted) ?? models.find(chats) ?? models[0];
-    picker.value = first.id;
+    picker.value = first?.id ?? "";
     notify.onPick();
   }
-  showState(pickedModel().state);
+  showState(pickedModel()?.state ?? "no models");
 }
 
 export async function refreshModels() {

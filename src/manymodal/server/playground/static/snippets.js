@@ -59,7 +59,25 @@ function printing(route, fields) {
   return route === "embeddings" ? "print([item.embedding for item in reply.data])" : "print(reply)";
 }
 
+/** For a route that OpenAI's SDK has no method for. */
+function plainPython({ route, json }, baseUrl, needsKey) {
+  return [
+    ...(needsKey ? ["import os", ""] : []),
+    "import httpx",
+    "",
+    "reply = httpx.post(",
+    `    ${JSON.stringify(`${baseUrl}/${route}`)},`,
+    ...(needsKey ? [`    headers={"Authorization": "Bearer " + os.environ["${KEY}"]},`] : []),
+    `    json=${literal(json, "    ")},`,
+    "    timeout=None,",
+    ")",
+    "print(reply.json())",
+    "",
+  ].join("\n");
+}
+
 export function python({ route, json, form }, baseUrl, needsKey) {
+  if (!METHODS[route]) return plainPython({ route, json }, baseUrl, needsKey);
   const [method, names] = METHODS[route];
   const fields = Object.entries(json ?? form);
   const isNamed = ([name]) => names.split(" ").includes(name);

@@ -1,0 +1,1 @@
+"""Models that read a query and a document together, and give the pair one score."""
