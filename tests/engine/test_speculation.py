@@ -80,13 +80,14 @@ def test_tokens_and_scores_are_the_same_bits_as_without(tiny_text, settings, sam
 def test_every_family_gives_the_same_constrained_reply(miniature, model_type):
     guessing, plodding = load(miniature(model_type)), load(miniature(model_type), "plodding", speculation=False)
     right = counting_drafts(guessing)
+    is_recurrent = any(spec.state_size for spec in guessing.engine.runner.model.cache_specs)
     schema = {"enum": [["Hello there, friend."] * 8]}
     with serving(guessing, plodding) as api:
         fields = asking(guessing, "Hello") | {"max_tokens": 150}
         fields["response_format"] = {"type": "json_schema", "json_schema": {"name": "echoes", "schema": schema}}
         ours, expected = (api.chat(**fields, model=name) for name in ("tiny", "plodding"))
     assert (ours["choices"], ours["usage"]) == (expected["choices"], expected["usage"])
-    assert bool(right) != any(spec.state_size for spec in guessing.engine.runner.model.cache_specs)
+    assert bool(right) != is_recurrent
 
 
 def test_a_stop_token_inside_a_draft_ends_the_reply(tiny_text):

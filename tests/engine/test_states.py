@@ -88,7 +88,8 @@ def test_a_model_with_a_vast_context_and_large_states_can_still_batch():
 def test_the_context_gives_way_to_states_and_too_little_room_is_refused(miniature):
     folder = miniature("qwen3_next")
     roomy = load(folder).engine
-    layout, context = CacheLayout(roomy.runner.model.cache_specs, torch.float32), roomy.context_length
+    decoder, context = roomy.runner.model, roomy.context_length
+    layout = CacheLayout(decoder.cache_specs, decoder.backend.dtype)
     with pytest.raises(LoadError, match=r"recurrent states.*--kv-cache-memory-bytes"):
         load(folder, kv_cache_memory_bytes=layout.state_bytes)
     asked = load(folder, kv_cache_memory_bytes=(size := layout.bytes_for(context)), max_model_len=context).engine
