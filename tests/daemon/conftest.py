@@ -1,3 +1,4 @@
+import gc
 import threading
 from types import SimpleNamespace
 
@@ -34,6 +35,7 @@ def loras(tiny_text, tmp_path_factory):
     """Two adapters of one size for `tiny_text`, each with its folder and PEFT's model."""
     from tests.support.adapters import trained
 
+    gc.freeze()  # or every load would look through all that PEFT imports
     folders = {name: tmp_path_factory.mktemp(name) for name in ("sql", "poet")}
     return {
         name: SimpleNamespace(folder=folder, model=trained(tiny_text, folder, seed=seed, r=16))

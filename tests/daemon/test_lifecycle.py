@@ -47,7 +47,7 @@ def admin(api, name, verb):
 
 def running_slowly(api, name, pool, monkeypatch, **fields):
     admin(api, name, "load")
-    steps = slowed(api.catalog.find(name).model.engine, monkeypatch)
+    steps = slowed(api.catalog.find(name).base.model.engine, monkeypatch)
     reply = pool.submit(api.post, model=name, **ENDLESS | fields)
     wait_until(lambda: steps)
     return reply

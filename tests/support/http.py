@@ -148,9 +148,9 @@ def serving_on_demand(*entries, **settings):
 
 
 @contextmanager
-def serving_catalog(catalog):
+def serving_catalog(catalog, reloading=None):
     assert asyncio.run(catalog.preload())
-    server = create_server(catalog)
+    server = create_server(catalog, reloading)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -1,7 +1,7 @@
 """As much of Hugging Face's protocol as its client needs, on loopback, for one repository that is a folder.
 
 Every change to the folder is a commit, to all branches. `hub.trouble(method, path)` may give a status to answer with
-instead, or DROP.
+instead, or DROP. `hub.midway(name)` is called when half of a file has been sent.
 """
 
 import hashlib
@@ -50,7 +50,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(header, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[: len(body) // 2])
+            hub.midway(path.rpartition("/")[2])
+            self.wfile.write(body[len(body) // 2 :])
 
     do_HEAD = do_GET
 
@@ -63,7 +65,7 @@ def local_hub(folder, cache, monkeypatch):
     folder.mkdir()
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.folder, hub.downloaded, hub.gives_ranges = folder, [], True
-        hub.commits, hub.trouble = {}, lambda method, path: None
+        hub.commits, hub.trouble, hub.midway = {}, lambda method, path: None, lambda name: None
         url = f"http://127.0.0.1:{hub.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         for name, value in {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": cache}.items():

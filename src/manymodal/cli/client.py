@@ -43,14 +43,33 @@ class Client:
     def __init__(self, url: str, key: str | None) -> None:
         self._root = root = _root(url)
         headers = {b"authorization": f"Bearer {key.strip()}".encode()} if key and key.strip() else {}
-        # A proxy would take a local address for its own.
-        self._http = httpx.Client(base_url=root, headers=headers, timeout=_TIMEOUT, trust_env=not _is_local(root.host))
+        self.is_local = _is_local(root.host)
+        # A proxy would take a local address for its own. SSL_CERT_FILE counts either way.
+        try:
+            verify = httpx.create_ssl_context() if root.scheme == "https" else True
+        except OSError as error:
+            raise CommandError(f"The certificates in SSL_CERT_FILE cannot be read: {error}.") from None
+        self._http = httpx.Client(
+            base_url=root, headers=headers, timeout=_TIMEOUT, trust_env=not self.is_local, verify=verify
+        )
 
     def models(self) -> list[Json]:
         return self._listing("/v1/models")
 
     def model_states(self) -> list[Json]:
         return self._listing("/admin/models")
+
+    def change(self, method: str, path: str, body: Json | None) -> Json:
+        """It takes as long as the daemon's downloads and loads do."""
+        try:
+            with self._call(method, path, json=body, timeout=_STREAM_TIMEOUT) as response:
+                return dict(json.loads(response.read()))
+        except KeyRefused:
+            raise KeyRefused(
+                "The admin key is missing or wrong. Give it with --admin-key or MANYMODAL_ADMIN_KEY."
+            ) from None
+        except (ValueError, TypeError):
+            raise self._not_a_daemon() from None
 
     @contextmanager
     def chat(self, body: Json) -> Iterator[tuple[int, Iterator[Json]]]:
@@ -64,7 +83,10 @@ class Client:
             try:  # reading each id here is what finds out that it is missing
                 return [entry | {"id": entry["id"]} for entry in json.loads(response.read())["data"]]
             except (ValueError, LookupError, TypeError):
-                raise CommandError(f"What answers at {self._root} is not a manymodal daemon. Check --url.") from None
+                raise self._not_a_daemon() from None
+
+    def _not_a_daemon(self) -> CommandError:
+        return CommandError(f"What answers at {self._root} is not a manymodal daemon. Check --url.")
 
     @contextmanager
     def _call(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
@@ -74,6 +96,9 @@ class Client:
                     raise self._refusal(response)
                 yield response
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                advice = "To trust it, name its file or its issuer's in SSL_CERT_FILE"
+                raise CommandError(f"The certificate of {self._root} was refused ({error}). {advice}.") from error
             advice = "Start one with 'manymodal serve MODEL', or give its address with --url"
             raise CommandError(f"No daemon answers at {self._root} ({error}). {advice}.") from error
         except httpx.HTTPError as error:

@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from manymodal.cli.address import bind, url_of
-from manymodal.cli.signals import exiting_despite_native_code, interrupt_at_signals
-from manymodal.cluster.entries import cluster_entries
+from manymodal.cli.signals import exiting_despite_native_code, interrupt_at_signals, reload_at_hangup
+from manymodal.cluster.entries import WHY_FIXED, cluster_entries
 from manymodal.cluster.local_ray import keep_ray_local, quiet_home
 from manymodal.config.settings import Settings
 from manymodal.core.errors import LoadError
@@ -20,9 +20,12 @@ log = logging.getLogger(__name__)
 _APPLICATION = "manymodal"
 
 
-def run_cluster(settings: Settings, address: str | None) -> None:
+def run_cluster(settings: Settings, address: str | None, *, has_config: bool = False) -> None:
     if find_spec("ray") is None:
         raise LoadError("Ray is not installed. Install manymodal with its extra, as in: pip install '.[ray]'")
+    if settings.ssl_certfile and address:
+        reason = "A Ray that is running may keep its own HTTP options, so --ssl-certfile cannot be used with --address"
+        raise LoadError(f"{reason}. Put ssl_certfile and ssl_keyfile in its Serve config's http_options.")
     port = settings.port
     if address is None or port == 0:
         with bind(settings.host, port) as probe:
@@ -36,12 +39,15 @@ def run_cluster(settings: Settings, address: str | None) -> None:
     with contextlib.ExitStack() as cleanup:
         _connect(address, cleanup)
         interrupt_at_signals()  # Ray has put in a handler of its own
+        if has_config:
+            reload_at_hangup(lambda: log.error("SIGHUP does not reload the config file. %s", WHY_FIXED))
+        log_beside_others(settings.log_format)
         try:
             _serve(settings, port, cleanup)
-            print(f"\nmanymodal is serving at {url_of(settings.host, port)}\n", flush=True)
+            url = url_of(settings.host, port, https=bool(settings.ssl_certfile))
+            print(f"\nmanymodal is serving at {url}\n", flush=True)
             threading.Event().wait()
         except KeyboardInterrupt as signal:
-            log_beside_others(settings.log_format)
             log.info("Shutting down at %s. Running requests have %g s to finish.", signal, settings.drain_timeout)
 
 
@@ -78,7 +84,11 @@ def _serve(settings: Settings, port: int, cleanup: contextlib.ExitStack) -> None
     from manymodal.cluster.application import QUIET, application
 
     built = application(settings)
-    serve.start(http_options={"host": settings.host, "port": port, "location": "HeadOnly"}, logging_config=QUIET)
+    http_options = {"host": settings.host, "port": port, "location": "HeadOnly"}
+    if certificate := settings.ssl_certfile:
+        key = settings.ssl_keyfile or certificate
+        http_options |= {"ssl_certfile": str(certificate.absolute()), "ssl_keyfile": str(key.absolute())}
+    serve.start(http_options=http_options, logging_config=QUIET)
     cleanup.callback(serve.delete, _APPLICATION)
     try:
         serve.run(built, name=_APPLICATION)

@@ -49,7 +49,7 @@ def read_flags(
     host: Annotated[str | None, Option(help="The address to listen on. [default: 127.0.0.1]")] = None,
     port: Annotated[int | None, Option(help="0 takes any free port. [default: 8000]")] = None,
     api_key: Annotated[str | None, Option(help="Require this bearer key on all but /health and the page at /.")] = None,
-    admin_key: Annotated[str | None, Option(help="The key for the /admin routes. [default: the API key]")] = None,
+    admin_key: Annotated[str | None, Option(help="The key for /admin, which lets the catalog be changed.")] = None,
     ssl_certfile: Annotated[Path | None, Option(help="Serve HTTPS with this PEM certificate.")] = None,
     ssl_keyfile: Annotated[Path | None, Option(help="The certificate's key, if it is not in the same file.")] = None,
     memory_budget: Annotated[

@@ -3,8 +3,8 @@
 import inspect
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,24 +12,15 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand, TyperOption
 
+from manymodal.cli import catalog_commands
+from manymodal.cli.daemon_options import Url, talking_to
 from manymodal.cli.flags import read_flags
 from manymodal.cli.signals import exit_at_signals
-from manymodal.cli.terminal import CommandError, show_error
+from manymodal.cli.terminal import CommandError, errors_in_one_line
 from manymodal.cli.vllm_syntax import rewrite
-from manymodal.config.port_variable import local_port
 from manymodal.config.setting_values import HubName, LogFormat
-from manymodal.core.errors import LoadError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-
-def _local_url() -> str:
-    return f"http://127.0.0.1:{local_port()}"
-
-
-Url = Annotated[
-    str | None, Option(envvar="MANYMODAL_URL", help="The daemon's address. [default: http://127.0.0.1:8000]")
-]
 
 
 def _with_serving_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -40,15 +31,6 @@ def _with_serving_flags(command: Callable[..., None]) -> Callable[..., None]:
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
-
-
-@contextmanager
-def _errors_in_one_line() -> Iterator[None]:
-    try:
-        yield
-    except (LoadError, CommandError) as error:
-        show_error(error)
-        raise typer.Exit(1) from None
 
 
 def _show_version(is_asked: bool) -> None:
@@ -65,7 +47,7 @@ Version = Annotated[bool, Option("--version", callback=_show_version, is_eager=T
 class _TakesVllmSyntax(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [option for option in self.params if isinstance(option, TyperOption) and not option.is_flag]
-        with _errors_in_one_line():
+        with errors_in_one_line():
             words, ctx.meta["unneeded"] = rewrite(args, {name for option in options for name in option.opts})
         return super().parse_args(ctx, words)
 
@@ -91,10 +73,10 @@ def serve(*, context: typer.Context, version: Version = False, **flags: Any) -> 
     exit_at_signals()
     from manymodal.cli.daemon import run_daemon
 
-    with _errors_in_one_line():
+    with errors_in_one_line():
         settings = read_flags(**flags)
         _log_unneeded_flags(context, settings.log_format)
-        run_daemon(settings)
+        run_daemon(settings, partial(read_flags, **flags) if flags["config"] else None)
     raise typer.Exit(1)
 
 
@@ -112,10 +94,10 @@ def cluster(
     exit_at_signals()
     from manymodal.cli.cluster import run_cluster
 
-    with _errors_in_one_line():
+    with errors_in_one_line():
         settings = read_flags(**flags, replicas=replicas, max_replicas=max_replicas)
         _log_unneeded_flags(context, settings.log_format)
-        run_cluster(settings, address)
+        run_cluster(settings, address, has_config=bool(flags["config"]))
 
 
 @app.command()
@@ -137,11 +119,9 @@ def chat(
 ) -> None:
     """Chat with a model on a running daemon."""
     from manymodal.cli.chat import run_chat
-    from manymodal.cli.client import Client
 
     options = {"temperature": temperature, "max_tokens": max_tokens}
-    with _errors_in_one_line():
-        client = Client(url or _local_url(), api_key)
+    with talking_to(url, api_key) as client:
         run_chat(client, message, model, files or [], system_prompt, options, low_detail=low_detail)
 
 
@@ -154,11 +134,14 @@ def models(
     ] = None,
 ) -> None:
     """List a running daemon's models: loaded or not, engine and memory."""
-    from manymodal.cli.client import Client
     from manymodal.cli.models import list_models
 
-    with _errors_in_one_line():
-        list_models(Client(url or _local_url(), api_key))
+    with talking_to(url, api_key) as client:
+        list_models(client)
+
+
+for command in catalog_commands.COMMANDS:
+    app.command()(command)
 
 
 @app.command()
@@ -175,7 +158,7 @@ def pull(
     from manymodal.config.configure import load_settings
 
     flags = {"models": models or None, "hub": hub, "revision": revision, "hf_token": hf_token}
-    with _errors_in_one_line():
+    with errors_in_one_line():
         if not (models or config or os.environ.get("MANYMODAL_MODELS")):
             raise CommandError("Name a model, such as: manymodal pull HuggingFaceTB/SmolLM2-360M-Instruct")
         if not pull_models(load_settings(flags, config)):

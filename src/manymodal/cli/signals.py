@@ -32,6 +32,33 @@ def at_hangup(handler: Callable[[int, FrameType | None], None]) -> None:
         signal.signal(number, handler)
 
 
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+_ENDS_WITH_ITS_TERMINAL = bool(_HANGUP) and _has_terminal()
+
+
+def reload_at_hangup(reload: Callable[[], None]) -> None:
+    """Also under nohup. What SIGHUP does now is kept for when the process's terminal has closed."""
+    if not hasattr(signal, "SIGHUP"):
+        return
+    stop = signal.getsignal(signal.SIGHUP)
+
+    def hang_up(number: int, frame: FrameType | None) -> None:
+        if _ENDS_WITH_ITS_TERMINAL and not _has_terminal():
+            signal.signal(number, stop)
+            signal.raise_signal(number)
+        else:
+            reload()
+
+    signal.signal(signal.SIGHUP, hang_up)
+
+
 def interrupt_at_signals() -> None:
     """With a KeyboardInterrupt that holds the signal's name, where there is something to clean up."""
 

@@ -1,8 +1,12 @@
 """Writes what a model or a server said, without letting it command the terminal."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import typer
+
+from manymodal.core.errors import LoadError
 
 # Control characters but for tab and newline, and the marks that reorder the text around them.
 _COMMANDS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")
@@ -24,3 +28,12 @@ def note(text: str, *, nl: bool = True) -> None:
 
 def show_error(error: Exception) -> None:
     typer.echo(f"Error: {harmless(' '.join(str(error).splitlines()))}", err=True)
+
+
+@contextmanager
+def errors_in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except (LoadError, CommandError) as error:
+        show_error(error)
+        raise typer.Exit(1) from None

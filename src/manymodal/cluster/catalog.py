@@ -10,6 +10,7 @@ from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from manymodal.cluster.entries import WHY_FIXED
 from manymodal.cluster.routing import prefix_of
 from manymodal.config.settings import Settings
 from manymodal.core.errors import ApiError, Conflict, EngineUnavailable
@@ -28,7 +29,7 @@ _ATTEMPTS = 3
 class ClusterCatalog(Catalog):
     """Tokenizers and descriptions are read here, as on one host. Weights are Ray's business."""
 
-    why_fixed = "On a cluster the catalog is Ray's deployment, so it cannot change here. Edit the config and redeploy."
+    why_fixed = WHY_FIXED
 
     def __init__(self, settings: Settings, handles: Mapping[str, DeploymentHandle]) -> None:  # type: ignore[type-arg]
         super().__init__([ModelSource(entry, settings) for entry in settings.models], settings)

@@ -2,6 +2,8 @@
 
 from manymodal.config.settings import ModelEntry, Settings
 
+WHY_FIXED = "On a cluster the catalog is a set of Ray's deployments. To change it, edit the config and deploy again."
+
 
 def cluster_entries(settings: Settings) -> list[ModelEntry]:
     """`gpus: 0` asks for the CPU, also where a GPU is required or the node has one."""

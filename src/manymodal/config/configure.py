@@ -89,6 +89,25 @@ def settings_from_values(values: Mapping[str, Any]) -> Settings:
     return settings
 
 
+def spelled_as_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """As in the file, a key may be written with hyphens."""
+    return {key.replace("-", "_"): value for key, value in values.items()}
+
+
+def entry_from_values(values: Mapping[str, Any]) -> ModelEntry:
+    """As in the file, a key that is null was not given."""
+    try:
+        return ModelEntry.model_validate({key: value for key, value in values.items() if value is not None})
+    except ValidationError as error:
+        fault = _first_fault(error)
+        key, fault["loc"] = _path(fault["loc"]), ("models", 0, *fault["loc"])
+        raise LoadError(f"{key[:200]}: {_explain(fault)}") from error
+
+
+def _first_fault(error: ValidationError) -> ErrorDetails:
+    return min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")  # a misspelling comes first
+
+
 def _path(place: Place) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)[1:]
 
@@ -99,7 +118,7 @@ def _validated(values: Mapping[str, Any], origin: Callable[[Place], str]) -> Set
     try:
         return Settings(**values)
     except ValidationError as error:
-        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")  # a misspelling comes first
+        fault = _first_fault(error)
         raise LoadError(f"{origin(fault['loc'])}: {_explain(fault)}") from error
 
 
@@ -131,6 +150,10 @@ def _check_models(settings: Settings, origin: Callable[[Place], str]) -> None:
         if repeated := [name for name in entry.all_names if names[name] > 1]:
             fix = "Give one another name, with NAME=MODEL or 'name:'"
             raise LoadError(f"{origin(('models', index))}: Two models are both named '{repeated[0]}'. {fix}.")
+    check_pinned(settings, origin)
+
+
+def check_pinned(settings: Settings, origin: Callable[[Place], str] = _path) -> None:
     pinned, most = sum(entry.pinned for entry in settings.models), settings.max_loaded_models
     if most and (needed := pinned + (pinned < len(settings.models))) > most:
         reason = f"{pinned} of the {len(settings.models)} models are pinned, so at least {needed} must fit at once"

@@ -43,11 +43,11 @@ class Tally:
             def __init__(self, *arguments: Any, **options: Any) -> None:
                 kind = "received" if str(options.get("name")).endswith(".transfer") else "written"
                 self._counts = kind if options.get("unit") == "B" else None
-                super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
+                super().__init__(*arguments, **options)
 
             def refresh(self, *arguments: Any, **options: Any) -> Any:
                 if self._counts == "written":
-                    tally.total = self.total or 0
+                    tally.total = int(self.total or 0)
                 return super().refresh(*arguments, **options)
 
             def update(self, n: float | None = 1) -> Any:

@@ -13,6 +13,7 @@ from manymodal.server.playground import routes as playground
 
 # The playground holds no secret, and has to load before it can ask for the key.
 _OPEN_PATHS = playground.PATHS | {"/health"}
+_NEEDS_ADMIN_KEY = "This route needs the admin key. Send it as 'Authorization: Bearer KEY'."
 
 
 def _digest(key: bytes) -> bytes:
@@ -25,6 +26,14 @@ def _carries(headers: Headers, key: str | None) -> bool:
     offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
     digests = [_digest(text.encode("latin-1")) for text in offered]
     return key is not None and any(secrets.compare_digest(digest, _digest(key.encode())) for digest in digests)
+
+
+def require_admin_key(headers: Headers, settings: Settings) -> None:
+    """For the routes that name folders and start downloads, which no other key opens."""
+    if not settings.admin_key:
+        raise Forbidden("The catalog can be changed only if the server has an admin key. Start it with --admin-key.")
+    if not _carries(headers, settings.admin_key):
+        raise Unauthorized(_NEEDS_ADMIN_KEY)
 
 
 class RequireKeys:
@@ -42,7 +51,7 @@ class RequireKeys:
         if path in _OPEN_PATHS or _carries(headers, admin_key):
             return None
         if path.startswith("/admin") and admin_key:
-            return Unauthorized("This route needs the admin key. Send it as 'Authorization: Bearer KEY'.")
+            return Unauthorized(_NEEDS_ADMIN_KEY)
         if api_key and not _carries(headers, api_key):
             return Unauthorized("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
         # Without a key, any web page that the operator has open could post here.

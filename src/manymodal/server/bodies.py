@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from fastapi import Request
+from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -106,7 +107,7 @@ async def in_proportion(request: Request, work: Callable[[], T]) -> T:
     return await asyncio.to_thread(work) if request.state.is_large else work()
 
 
-def documented(kind: type[Body], media_type: str = "application/json") -> dict[str, Any]:
+def documented(kind: type[BaseModel], media_type: str = "application/json") -> dict[str, Any]:
     """A route's `openapi_extra`, with the schema's references written out."""
     schema = kind.model_json_schema()
     definitions = schema.pop("$defs", {})

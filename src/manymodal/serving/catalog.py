@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from typing import NamedTuple
 
 from manymodal.config.settings import ModelEntry, Settings
@@ -38,6 +38,7 @@ class Catalog:
         self.residency = Residency(settings)
         self.listings: list[Listing] = []
         self.pending: list[Hosted] = []  # being checked for a change, and not yet served
+        self.on_trial: set[Hosted] = set()  # served, but the change may yet be taken back
         self.switch([Listing(hosted, hosted.entry, hosted.adapters) for hosted in map(HostedModel, sources)], settings)
 
     def switch(self, listings: list[Listing], settings: Settings) -> None:
@@ -94,10 +95,20 @@ class Catalog:
 
     async def run(self, hosted: Hosted, requests: Sequence[TaskRequest]) -> AsyncGenerator[Progress, None]:
         """Closing the generator cancels the work. The requests all have one task."""
-        family = await self.family_that_does(hosted, task := requests[0].task)
-        context_length, choices = family.context_length, await prepare(family, requests)
-        yield Accepted(choices[0][0].dropped_turns, notices_of(choices))
-        async with self.residency.lease(hosted, self.settings.load_timeout) as (model, adapter):
+        task = requests[0].task
+        async with AsyncExitStack() as held:
+            while True:
+                try:
+                    family = await self.family_that_does(hosted, task)
+                    context_length, choices = family.context_length, await prepare(family, requests)
+                    yield Accepted(choices[0][0].dropped_turns, notices_of(choices))
+                    lease = self.residency.lease(hosted, self.settings.load_timeout)
+                    model, adapter = await held.enter_async_context(lease)
+                    break
+                except LoadError:
+                    if not (stand_in := await self._stand_in_for(hosted)):
+                        raise
+                    held.enter_context((hosted := stand_in).admit())
             # Its files have changed meanwhile, or its cache has turned out small.
             if model.family is not family or family.context_length != context_length:
                 if task not in model.family.tasks:
@@ -108,6 +119,12 @@ class Catalog:
             async with aclosing(stream(model, with_adapter(choices, adapter) if adapter else choices)) as events:
                 async for index, event in events:
                     yield Produced(index, event)
+
+    async def _stand_in_for(self, hosted: Hosted) -> Hosted | None:
+        """What has its name now, if it has been replaced, or was itself a replacement that failed."""
+        while hosted in self.on_trial:
+            await asyncio.sleep(0.02)
+        return self._named.get(hosted.name) if hosted.is_retired else None
 
     def must_be_loaded(self, hosted: HostedModel) -> bool:
         return hosted.entry.pinned

@@ -88,8 +88,9 @@ class Moves:
             hosted.model = model = await hosted.in_background(lambda: hosted.source.load(plan)).result()
         except LoadError as error:
             await Work(hardware.release_memory).result()
-            for failed in (hosted, *self._adapters_on(hosted)):
-                fail(failed, error)
+            fail(hosted, error)
+            for adapter in self._adapters_on(hosted):
+                fail(adapter, error)
             return
         hosted.recovering = hosted.comes_back = False
         seconds, engine = hosted.note_loaded(start), model.engine
