@@ -7,6 +7,7 @@ from manymodal.backends.ops import Routing
 from manymodal.families.chat import Family
 from manymodal.families.deepseek_v2.decoder import DeepseekV2, with_defaults
 from manymodal.families.deepseek_v2.family import load_deepseek_tokenizer
+from manymodal.families.deepseek_v2.tool_template import CALLS_BEGIN, TOOL_TEMPLATE
 from manymodal.layers.model import Architecture
 from manymodal.tokenizing.tokenizer import Tokenizer
 
@@ -34,6 +35,12 @@ class DeepseekV3Family(Family):
     def load_tokenizer(self) -> Tokenizer:
         named = str(self.checkpoint.read_json("tokenizer_config.json").get("tokenizer_class"))
         return load_deepseek_tokenizer(self.checkpoint) if named.startswith("Llama") else super().load_tokenizer()
+
+    def template_sources(self) -> dict[str, str]:
+        """V3 has V2.5's template and its faults. R1's must stay for its reasoning, and V3.1 writes calls otherwise."""
+        default = (sources := super().template_sources()).get("default", "")
+        is_like_v2 = CALLS_BEGIN in default and "```json" in default and "</think>" not in default
+        return {"tool_use": TOOL_TEMPLATE} | sources if is_like_v2 else sources
 
     def own_architecture(self) -> Architecture:
         return DeepseekV3(self.config, self.context_length)
