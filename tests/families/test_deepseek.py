@@ -1,10 +1,17 @@
+import shutil
+
 import pytest
 from PIL import Image
 
+from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.request import RawPrompt, Request
+from manymodal.families.base import FamilyOptions
+from manymodal.families.deepseek_v2.tool_template import CALLS_BEGIN, TOOL_TEMPLATE
+from manymodal.families.deepseek_v2.v3 import DeepseekV3Family
 from tests.support.http import error_of, user
 from tests.support.pictures import drawing, image_part
 from tests.support.scripting import grounded, last_job, last_prompt, turn
+from tests.support.tokenizers import CHATML
 
 WIDE = image_part(drawing("red", size=(999, 333)))
 ONE_TILE = 3 * 4 + 1 + 3 * 4
@@ -23,6 +30,14 @@ def lengths(api, *parts):
 def test_a_raw_prompt_gets_one_start_token(scripted_family):
     family = scripted_family("deepseek_v2").model.family
     assert family.build_inputs(Request(RawPrompt("Hello"))).token_ids == [0, *family.tokenizer.encode("Hello")]
+
+
+@pytest.mark.parametrize(("telltales", "is_mended"), [("```json", True), ("```json </think>", False), ("", False)])
+def test_only_v3s_own_template_is_mended_for_tools_and_not_r1s_or_v3_1s(miniature, tmp_path, telltales, is_mended):
+    folder = shutil.copytree(miniature("deepseek_v3"), tmp_path / "v3")
+    (folder / "chat_template.jinja").write_text(f"{{# {CALLS_BEGIN} {telltales} #}}{CHATML}")
+    sources = DeepseekV3Family(Checkpoint(folder), FamilyOptions()).template_sources()
+    assert sources.get("tool_use") == (TOOL_TEMPLATE if is_mended else None)
 
 
 def test_images_are_tiled_unless_there_are_three_or_detail_is_low(api):

@@ -10,7 +10,7 @@ import transformers as tf
 from manymodal.core.errors import LoadError
 from tests.models.test_conformance import assert_agrees_with_transformers, job_for
 from tests.support.clips import url_of, video
-from tests.support.http import user
+from tests.support.http import error_of, user
 from tests.support.pictures import data_url, drawing, image_part
 from tests.support.scripting import grounded, last_job, last_prompt, turn
 
@@ -32,6 +32,11 @@ def test_qwen2_5s_positions_count_two_a_second(scripted_family):
     assert times_of_pairs(api, {"video": FRAMES, "fps": 0.1}) == [0, 40, 80]
     assert times_of_pairs(api, {"video": FIVE_SECONDS}) == [0, 2, 4, 6, 8]
     assert times_of_pairs(api, {"video": FIVE_SECONDS, "fps": 0.9}) == [0, 5]  # four frames, so 0.8 a second
+
+
+def test_a_rate_that_would_overflow_them_is_refused(scripted_family):
+    response = scripted_family("qwen2_5_vl").post(messages=[user([{"type": "video", "video": FRAMES, "fps": 1e-12}])])
+    assert "the frames span 5e+12 seconds" in error_of(response)["message"]
 
 
 def test_the_same_frames_at_another_rate_share_no_prefix(scripted_family):

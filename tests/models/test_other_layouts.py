@@ -50,9 +50,14 @@ def test_qwen3_5_without_a_processor_is_served_for_text_and_its_predictor_is_unu
 
 @pytest.mark.parametrize(
     ("model_type", "stored_format"),
-    [("deepseek_v3", block_fp8(16)), ("qwen3_next", block_fp8(128)), ("qwen3_5", gptq(4, -1))],
+    [
+        ("deepseek_v3", block_fp8(16)),
+        ("qwen3_next", block_fp8(128)),
+        ("qwen3_vl_moe", block_fp8(16)),
+        ("qwen3_5", gptq(4, -1)),
+    ],
 )
-def test_stored_codes_survive_the_reordering_of_rows(miniature, tmp_path, model_type, stored_format):
+def test_stored_codes_survive_reordering_and_unstacking(miniature, tmp_path, model_type, stored_format):
     quantized, dense = quantized_copy(miniature(model_type), tmp_path, stored_format)
     exact = scores_of_a_prompt(load(dense, dtype="float32"))
     assert mean_error(load(quantized, dtype="float32", engine="batched"), exact) < 0.1

@@ -102,6 +102,10 @@ def quantized_copy(source, folder, stored_format, *, spoil=lambda weight: weight
         if weight.ndim == 2 and role_of(name) == "layer":
             meant[name], parts = write(weight.float())[1], write(spoil(stored.pop(name).float()))[0]
             stored = {name.removesuffix("weight") + part: x for part, x in parts.items()} | stored
+        elif weight.ndim == 3 and ".experts." in name and config["quant_method"] == "fp8":
+            parts, values = zip(*map(write, weight.float()), strict=True)
+            meant[name] = torch.stack(values)
+            stored |= {name + part.removeprefix("weight"): torch.stack([x[part] for x in parts]) for part in parts[0]}
     return _saved(source, folder, config, stored, meant)
 
 

@@ -11,6 +11,8 @@ from manymodal.layers.residual import HIDDEN
 from manymodal.weights.store import Weights
 from manymodal.weights.weight import Weight
 
+_STACKED_UP, _STACKED_DOWN = "experts.gate_up_proj", "experts.down_proj"
+
 
 @dataclass(frozen=True)
 class MixtureOfExperts:
@@ -47,12 +49,14 @@ def _as_experts(mlp: Weights, name: str, inner: int, size: int, width: int) -> l
 
 def _unstacked(mlp: Weights, prefix: str, count: int, size: int, width: int) -> list[tuple[Weight, Weight]]:
     """From one tensor for all the experts' gates and ups, and one for their downs."""
-    shapes = {"experts.gate_up_proj": (2 * size, width), "experts.down_proj": (width, size)}
+    shapes = {_STACKED_UP: (2 * size, width), _STACKED_DOWN: (width, size)}
     # Qwen3-VL's are published with the inputs first. One of the two may be square, but never both.
     stored = [(info.shape[1:], shape) for name, shape in shapes.items() if (info := mlp.stored.get(prefix + name))]
     is_transposed = any(found == shape[::-1] != shape for found, shape in stored)
 
     def matrices(name: str, shape: tuple[int, int]) -> list[Weight]:
+        if f"{name}.0.weight" in mlp:  # a quantized format shows each expert by itself
+            return [mlp.matrix(f"{name}.{index}", *shape) for index in range(count)]
         read = mlp.reader(name, count, *shape[:: -1 if is_transposed else 1])
 
         def one(index: int) -> Tensor:
@@ -70,7 +74,7 @@ def load_experts(
     width, count = len(norm.weight), routing.experts
     gates = {"gate": count} | ({"shared_expert_gate": 1} if routing.gated_shared else {})
     router, _ = mlp.linear(gates, width, bias=False)
-    if "experts.gate_up_proj" in mlp or "experts.down_proj" in mlp:
+    if any(name in mlp for name in (_STACKED_UP, _STACKED_DOWN, f"{_STACKED_UP}.0.weight")):
         experts = _unstacked(mlp, router.source.removesuffix("gate.weight"), count, size, width)
     else:
         experts = [one for index in range(count) for one in _as_experts(mlp, f"experts.{index}", size, size, width)]

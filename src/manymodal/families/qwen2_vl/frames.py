@@ -20,6 +20,7 @@ _LOW_DETAIL_PIXELS = 512 * 512
 # As Qwen's own tools sample a file.
 _FPS, _FEWEST_FRAMES, _MOST_FRAMES = 2.0, 4, 768
 _FEWEST_FRAME_TOKENS, _MOST_FRAME_TOKENS = 128, 768
+_MOST_SECONDS = 1_000_000  # positions that follow the clock must stay exact in float32
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,9 @@ class FrameSizer:
         options = is_file, bounds, part.sizing, part.fps, is_file and budget
         prepared = self.media.load(urls, part.where, options, prepare)
         times, seconds = prepared.facts
+        if seconds > _MOST_SECONDS:
+            reason = f"{part.where}: the frames span {seconds:.3g} seconds, and the limit is {_MOST_SECONDS:,}."
+            raise InvalidRequest(reason, part.where)
         middles = [(times[first] + times[first : first + pair][-1]) / 2 for first in range(0, len(times), pair)]
         interval = pair * seconds / len(times)
         return prepared.key, [Frames(*timed, interval) for timed in zip(prepared.tensors, middles, strict=True)]

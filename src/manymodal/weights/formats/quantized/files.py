@@ -20,6 +20,8 @@ _METHODS = (*_READERS, "mxfp4")
 def _find_matrices(method: str, module: Module, config: Mapping[str, Any]) -> Mapping[str, CodedMatrix]:
     if method == "mxfp4":
         return mxfp4.find_experts(module)
+    if method == "fp8" and (experts := fp8.find_experts(module, config)):
+        return experts
     return {module.name: matrix} if (matrix := _READERS[method](module, config)) else {}
 
 
