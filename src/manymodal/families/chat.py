@@ -64,7 +64,7 @@ class Family(BaseFamily[Request, Prompt, Event]):
     input_kinds: tuple[str, ...] = ("text",)
     takes_pages: ClassVar[bool] = True  # a PDF's, as pictures, if it takes pictures at all
     unused_tensors: ClassVar[tuple[str, ...]] = ()  # patterns for what its checkpoints hold, and it never uses
-    auto_model_class: ClassVar[str | None] = "AutoModelForCausalLM"  # None where transformers has no class
+    auto_model_class: str | None = "AutoModelForCausalLM"  # None where transformers has no class
     longest_bidirectional_span = 0  # a step must have room for it
     runs_on_vllm: bool = True  # if so, a family that takes media has `vllm_media`
     options_class: ClassVar[type[ModelOptions]] = ModelOptions
@@ -87,7 +87,7 @@ class Family(BaseFamily[Request, Prompt, Event]):
         sources = self.template_sources()
         if sources and checkpoint.has_given_template:  # it outranks even a template that the family brings
             sources = template_sources(checkpoint)
-        self.controls = ControlTokens(tokenizer, "".join(sources.values()), self.markers)
+        self.controls = ControlTokens(tokenizer, "".join([*sources.values(), *self.written_markers()]), self.markers)
 
         self.generation_config = read_generation_config(checkpoint, self.text_config)
         self._defaults = SamplingDefaults(self.generation_config, tokenizer, self.vocabulary, options.default_sampling)
@@ -150,6 +150,10 @@ class Family(BaseFamily[Request, Prompt, Event]):
 
     def template_sources(self) -> dict[str, str]:
         return template_sources(self.checkpoint, self.tokenizer)
+
+    def written_markers(self) -> Iterable[str]:
+        """Those that it puts in prompts besides the template's, and that a client's text must not become."""
+        return ()
 
     def build_chat(self, chat: Chat) -> Prompt:
         """A family that takes media, or whose format is in no template, overrides this."""

@@ -4,7 +4,6 @@ from importlib.metadata import entry_points
 
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     MODEL_MAPPING_NAMES,
 )
@@ -20,8 +19,9 @@ from manymodal.families.deepseek_vl2.family import DeepseekVl2Family
 from manymodal.families.embedding.family import EmbeddingFamily
 from manymodal.families.embedding.recipe import has_pooling
 from manymodal.families.gemma3 import Gemma3Family
-from manymodal.families.image_text.family import ImageTextFamily
 from manymodal.families.llama import LlamaFamily, Qwen2Family
+from manymodal.families.multimodal.family import MultimodalFamily
+from manymodal.families.multimodal.kinds import auto_class_for
 from manymodal.families.qwen1.family import Qwen1Family
 from manymodal.families.qwen2_5_vl.family import Qwen25VlFamily
 from manymodal.families.qwen2_audio.family import Qwen2AudioFamily
@@ -97,8 +97,8 @@ def family_for(checkpoint: Checkpoint) -> type[AnyFamily]:
         return Qwen3NextFamily  # a fine-tune for text, which has kept the whole model's config
     if model_type in FAMILIES:
         return FAMILIES[model_type]
-    if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and has_processor:
-        return ImageTextFamily
+    if auto_class_for(checkpoint) and has_processor:
+        return MultimodalFamily
     if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         return Family
     raise LoadError(

@@ -7,24 +7,9 @@ from torch import Tensor
 from manymodal.backends.ops import Backend
 from manymodal.backends.plain.norms import apply_norm, place_norm
 from manymodal.layers.norm import layer_norm
-from manymodal.layers.vit import (
-    ACTIVATIONS,
-    LayerNames,
-    LayerShape,
-    Projection,
-    Stack,
-    convolution,
-    load_layer,
-    squares,
-)
+from manymodal.layers.siglip import load_stack
+from manymodal.layers.vit import Projection, convolution, squares
 from manymodal.weights.store import Weights
-
-_NAMES = LayerNames(
-    attention_norm="layer_norm1",
-    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    out="self_attn.out_proj",
-    mlp_norm="layer_norm2",
-)
 
 
 class SmolVlmEncoder:
@@ -38,10 +23,8 @@ class SmolVlmEncoder:
         table = tower.tensor("embeddings.position_embedding.weight", self._side**2, width)
         self._positions = table.to(backend.device)
 
-        activation = ACTIVATIONS[vision.hidden_act]
-        shape = LayerShape(width, vision.intermediate_size, vision.num_attention_heads, eps, activation)
         layers = (tower.under(f"encoder.layers.{index}") for index in range(vision.num_hidden_layers))
-        self._stack = Stack(backend, [load_layer(shape, _NAMES, layer, backend) for layer in layers])
+        self._stack = load_stack(vision, layers, backend)
         self._final_norm = place_norm(layer_norm(tower, "post_layernorm", width, eps), backend.device)
         merged = (config.text_config.hidden_size, width * self._merge**2)
         projection = weights.matrix("connector.modality_projection.proj", *merged)

@@ -1,7 +1,6 @@
 """Decides whether a transformers model can be batched, and loads it with our matrices in place of its own."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -9,22 +8,22 @@ import torch
 import transformers
 
 from manymodal.backends.cache import CacheSpec
-from manymodal.backends.ops import Attention, Backend, MatrixStack
+from manymodal.backends.ops import Attention, Backend
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
 from manymodal.layers.model import Architecture, Model
-from manymodal.layers.transformers_model import CannotHonour
-from manymodal.layers.transformers_model.matrices import Handle, PackedOperand
+from manymodal.layers.transformers_model import CannotHonour, described
+from manymodal.layers.transformers_model.filling import put_weights
 from manymodal.layers.transformers_model.model import TransformersModel
-from manymodal.layers.transformers_model.module import PackedModule, empty_module, put
-from manymodal.layers.transformers_model.names import Source, Whole, find_sources
+from manymodal.layers.transformers_model.module import PackedModule, empty_module
+from manymodal.layers.transformers_model.names import find_sources
 from manymodal.layers.transformers_model.rehearsal import Findings, rehearse
 from manymodal.layers.transformers_model.shortcuts import add_shortcuts
-from manymodal.weights.roles import Role
 from manymodal.weights.store import Weights
 
 S = TypeVar("S", Attention, CacheSpec)
 
+_CPU = torch.device("cpu")
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 _OTHER_LAYERS = ("linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding", "moe", "mlp", "dummy")
 _MOST_UNPACKED = 0.1  # of the weights; they would be float32, outside the budget and any quantization
@@ -41,17 +40,16 @@ class TransformersArchitecture(Architecture):
         try:
             self._config = transformers.AutoConfig.from_pretrained(self._checkpoint.folder, trust_remote_code=False)
             self._check_layer_types()
-            module = empty_module(self._config, torch.device("cpu"))
+            module = self.empty_module(_CPU)
             self._sources = find_sources(module, stored)
-            self._findings = rehearse(self._config, self._context_length)
+            self._findings = rehearse(self.empty_module(_CPU), self._context_length)
             self._check_findings(module)
         except CannotHonour as error:
             return str(error)
         except LoadError:
             raise
         except Exception as error:
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-            return f"this model, which fails when its rows are batched ({cause})"
+            return f"this model, which fails when its rows are batched ({described(error)})"
         self.unused_tensors = list(module._keys_to_ignore_on_load_unexpected or ())
         return None
 
@@ -59,15 +57,21 @@ class TransformersArchitecture(Architecture):
         return self._within_context(self._findings.cache_specs)
 
     def load(self, weights: Weights, backend: Backend) -> Model:
-        module = empty_module(self._config, backend.device)
-        has_experts = self._put_weights(module, weights, backend)
+        module = self.empty_module(backend.device)
+        has_experts = put_weights(module, self._sources, self._findings.uses, weights, backend)
         add_shortcuts(module, backend)
         packed = PackedModule(module, backend.device)
         packed.offsets_by_row = self._findings.offsets_by_row
-        specs = self._within_context(self._findings.specs)
+        specs = self._within_context(self.attention_specs())
         model = TransformersModel(backend, packed, specs, self.cache_specs(), self._findings.state_layouts)
         model.has_experts = has_experts
         return model
+
+    def empty_module(self, device: torch.device) -> Any:
+        return empty_module(self._config, device)
+
+    def attention_specs(self) -> Sequence[Attention]:
+        return self._findings.specs
 
     def _check_layer_types(self) -> None:
         for kind in getattr(self._config.get_text_config(), "layer_types", None) or ():
@@ -88,35 +92,3 @@ class TransformersArchitecture(Architecture):
 
     def _within_context(self, specs: Sequence[S]) -> list[S]:
         return [replace(spec, window=spec.window and spec.window.within(self._context_length)) for spec in specs]
-
-    def _tied_sources(self, module: Any, weights: Weights) -> Mapping[str, Source]:
-        """Like transformers, believe a stored copy that differs over a config that says it is tied."""
-        sources, shapes = dict(self._sources), module.state_dict()
-        for copy, original in module.all_tied_weights_keys.items():
-            found = [sources[name] for name in (original, copy) if name in sources]
-            if len(found) == 1 or (found and torch.equal(*(source.tensor(weights, shapes[copy]) for source in found))):
-                sources[copy] = sources[original] = found[0]
-        return sources
-
-    def _put_weights(self, module: Any, weights: Weights, backend: Backend) -> bool:
-        """Says whether there are experts among them."""
-        sources, uses, buffers = self._tied_sources(module, weights), self._findings.uses, dict(module.named_buffers())
-        heads = [f"{name}.weight" for name, part in module.named_modules() if part is module.get_output_embeddings()]
-        optional = module._keys_to_ignore_on_load_missing or ()
-        operands: dict[tuple[Source, bool], PackedOperand] = {}
-        for name, like in module.state_dict().items():
-            if name not in sources and name in buffers and any(re.search(pattern, name) for pattern in optional):
-                continue
-            source, shape = sources.get(name, Whole(name)), tuple(like.shape)
-            if not uses.can_be_packed(name):
-                put(module, name, source.tensor(weights, like).to(backend.device, like.dtype, copy=True))
-                continue
-            transposed = "transposed product" in uses.of(name)
-            if (source, transposed) not in operands:
-                is_head = any(sources.get(head) == source for head in heads)
-                role: Role | None = "head" if is_head else "table" if "lookup" in uses.of(name) else None
-                matrices = source.matrices(weights, shape, transposed)
-                packed = backend.stack(matrices) if len(shape) == 3 else backend.matrix(matrices[0], role=role)
-                operands[source, transposed] = PackedOperand(packed, transposed, is_head)
-            put(module, name, Handle.of(operands[source, transposed], shape, backend.device))
-        return any(isinstance(operand.packed, MatrixStack) for operand in operands.values())

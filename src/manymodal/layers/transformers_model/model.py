@@ -42,7 +42,6 @@ class TransformersModel(Model):
         self._states = {number: (layouts[number], own) for number, own in zip(layouts, caches[count:], strict=True)}
 
     def forward(self, step: Step) -> Tensor:
-        assert not step.media
         calls = zip(self.attention_outside_programs, self._caches, strict=True)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, mask: object, options: Mapping[str, Any]) -> Tensor:

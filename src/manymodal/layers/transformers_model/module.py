@@ -45,11 +45,13 @@ transformers.AttentionMaskInterface.register(OURS, describe_mask)
 ALL_EXPERTS_FUNCTIONS.register(OURS, run_experts)
 
 
-def empty_module(config: Any, device: torch.device) -> Any:
+def empty_module(
+    config: Any, device: torch.device, auto_class: str = "AutoModelForCausalLM", attention: str | None = "eager"
+) -> Any:
     """Its parameters are on the meta device, and its buffers have their initial values."""
     with torch.device("meta"):
-        module = transformers.AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+        module = getattr(transformers, auto_class).from_config(
+            copy.deepcopy(config), dtype=torch.float32, attn_implementation=attention, trust_remote_code=False
         )
     for name, buffer in list(module.named_buffers(remove_duplicate=False)):
         put(module, name, torch.zeros_like(buffer, device=device))
@@ -105,6 +107,13 @@ def _choose_long_rope_by_row(rotary: Any, after: int) -> None:
         return tree_map(lambda a, b: torch.where(is_long[..., None], b[:, :-1], a), short, long)
 
     rotary.forward = forward
+
+
+def put_media_rows(decoder: Any, arguments: Any, named: Mapping[str, Any]) -> None:
+    """A hook for the decoder within a multimodal module, which is itself given only token ids."""
+    if current := _current.get(None):
+        for first, embeddings, _ in current.step.media:
+            named["inputs_embeds"][0, first : first + len(embeddings)] = embeddings
 
 
 class PackedModule:

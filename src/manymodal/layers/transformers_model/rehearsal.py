@@ -19,7 +19,7 @@ from manymodal.layers.model import LongRope
 from manymodal.layers.transformers_model import CannotHonour
 from manymodal.layers.transformers_model.attention import AttentionRecorder
 from manymodal.layers.transformers_model.model import TransformersModel
-from manymodal.layers.transformers_model.module import PackedModule, empty_module, long_rope_of, set_implementation
+from manymodal.layers.transformers_model.module import PackedModule, long_rope_of, set_implementation
 from manymodal.layers.transformers_model.recurrent import StateLayout, StateRecorder, cache_spec_of, mixers_of
 from manymodal.layers.transformers_model.stand_ins import Uses, put_stand_ins
 
@@ -107,9 +107,9 @@ def _record(module: Any, script: _Script) -> tuple[PackedModule, AttentionRecord
 
 
 @torch.inference_mode()
-def rehearse(config: Any, context_length: int) -> Findings:
-    """Raises `CannotHonour`, or whatever the module does when it is run our way."""
-    module, uses = empty_module(config, _CPU), Uses()
+def rehearse(module: Any, context_length: int) -> Findings:
+    """Uses up an empty module. Raises `CannotHonour`, or whatever the module does when it is run our way."""
+    uses = Uses()
     if not (module._supports_attention_backend or module._can_set_attn_implementation() or mixers_of(module)):
         raise CannotHonour("a model that does not use transformers' attention interface")
     put_stand_ins(module, uses)

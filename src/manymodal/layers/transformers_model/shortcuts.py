@@ -49,5 +49,5 @@ def add_shortcuts(module: Any, backend: Backend) -> None:
             assert isinstance(weight.operand, PackedOperand)
             if type(part) is torch.nn.Linear and isinstance(weight.operand.packed, Matrix):
                 _shorten_linear(part, weight.operand)
-        elif isinstance(weight, Tensor) and (norm := _as_rms_norm(part, backend)):
+        elif isinstance(weight, Tensor) and not weight.is_meta and (norm := _as_rms_norm(part, backend)):
             _shorten_rms_norm(part, norm, backend)

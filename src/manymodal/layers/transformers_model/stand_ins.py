@@ -16,7 +16,7 @@ from manymodal.layers.transformers_model.module import put
 
 Use = Literal["product", "transposed product", "lookup", "tensor"]
 
-_LARGEST_TENSOR = 1 << 24
+_LARGEST_TENSOR = 1 << 25
 _GOLDEN_ANGLE = 2.399963
 
 
@@ -31,6 +31,12 @@ class Uses:
 
     def can_be_packed(self, name: str) -> bool:
         return self.of(name) in ({"product"}, {"transposed product"}, {"lookup"}, {"product", "lookup"})
+
+    def without_lookups(self) -> "Uses":
+        """A tower's tables are small, and it may resize one for a picture of another size."""
+        others = Uses()
+        others._seen.update({name: uses for name, uses in self._seen.items() if "lookup" not in uses})
+        return others
 
 
 class _StandIn:

@@ -1,1 +1,0 @@
-"""Any other image-text model that transformers loads."""

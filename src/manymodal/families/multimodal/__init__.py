@@ -1,0 +1,1 @@
+"""Any other image-text or audio-text model that transformers loads."""
