@@ -10,7 +10,7 @@ import pytest
 from manymodal.cli.pull import pull_models
 from manymodal.config.settings import Settings
 from manymodal.core.errors import LoadError
-from tests.support import miniatures
+from tests.support import multimodal
 from tests.support.running import load
 
 _ONES = np.ones(6, np.float32)
@@ -108,8 +108,8 @@ def test_other_formats_are_refused_before_their_weights_come(tiny_text, hub, qua
 
 
 def test_so_is_a_known_format_in_a_family_that_is_not_batched(hub):
-    miniatures.qwen2_5_vl(hub.folder)
-    assert_refused_early(hub, {"quant_method": "awq", "bits": 4}, "qwen2_5_vl architecture with awq weights")
+    multimodal.make("paligemma", hub.folder)
+    assert_refused_early(hub, {"quant_method": "awq", "bits": 4}, "paligemma architecture with awq weights")
 
 
 def assert_refused_early(hub, quantization, cause, /, **settings):

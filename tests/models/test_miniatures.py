@@ -63,14 +63,8 @@ def test_vision_families(miniature, tiny_vision, model_type, settings):
     assert_agrees(load(miniature(model_type), **settings), tiny_vision)
 
 
-def test_any_other_image_text_model_runs_on_reference(tmp_path):
-    folder = miniatures.llava(tmp_path)
-    assert_agrees(load(folder), folder)
-
-
-@pytest.mark.parametrize("make", [miniatures.qwen2_5_vl, lambda folder: miniatures.llava(folder, template=None)])
-def test_a_model_with_a_video_processor_or_no_template_still_sees_pictures(tmp_path, make):
-    model = load(make(tmp_path))
+def test_a_model_with_no_template_still_sees_pictures(tmp_path):
+    model = load(miniatures.llava(tmp_path, template=None))
     red, blue = (alone(model, greedy(model, our_chat([drawing(colour), "What?"]))) for colour in ("red", "blue"))
     assert red[0].score != blue[0].score
     with pytest.raises(InvalidRequest, match="200 times"):

@@ -182,15 +182,10 @@ class Family(BaseFamily[Request, Prompt, Event]):
         """The decoder that we have written for it, if any."""
         return None
 
-    @property
-    def is_plain_causal_model(self) -> bool:
-        """Whether transformers' causal class for the checkpoint is all that there is to it."""
-        loads_its_own = type(self).load_reference is not Family.load_reference
-        return self.auto_model_class == "AutoModelForCausalLM" and self.input_kinds == ("text",) and not loads_its_own
-
     def transformers_architecture(self) -> Architecture | None:
         """Its decoder on transformers' layers, if they can stand for it."""
-        if not self.is_plain_causal_model:
+        loads_its_own = type(self).load_reference is not Family.load_reference
+        if self.auto_model_class != "AutoModelForCausalLM" or self.input_kinds != ("text",) or loads_its_own:
             return None
         # Late, since it brings in much of transformers.
         from manymodal.layers.transformers_model.architecture import TransformersArchitecture

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from manymodal.backends.cache import CacheSpec
@@ -16,7 +15,7 @@ from manymodal.layers.decoder import Decoder
 from manymodal.layers.llama import Llama
 from manymodal.layers.model import Architecture, Model
 from manymodal.layers.residual import Layer
-from manymodal.layers.transformers_media.parts import Blueprint, decoder_of, name_of
+from manymodal.layers.transformers_media.parts import CPU, Blueprint, decoder_of, name_of
 from manymodal.layers.transformers_media.probe import MediaFindings
 from manymodal.layers.transformers_media.tower import stored_path
 from manymodal.layers.transformers_model.model import TransformersModel
@@ -47,7 +46,7 @@ class OwnDecoder(Architecture):
         return self._text.cache_specs()
 
     def load(self, weights: Weights, backend: Backend) -> Model:
-        module, text = self._blueprint.empty_module(torch.device("cpu")), self._text
+        module, text = self._blueprint.empty_module(CPU), self._text
         sources, head = find_sources(module, weights.stored), name_of(module, module.get_output_embeddings())
         body = stored_path(sources, name_of(module, decoder_of(module)), "norm.weight")
         stored: dict[str, Any] = {"bodies": (body,), "head": stored_path(sources, head, "weight")}

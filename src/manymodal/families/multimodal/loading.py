@@ -18,10 +18,13 @@ _NAMING_FILES = ("processor_config.json", "preprocessor_config.json", "tokenizer
 
 def load_processor(checkpoint: Checkpoint) -> Any:
     try:
-        kind, parts = _without_video(_processor_class(checkpoint)), {}
+        kind = _taking_any_parts(_processor_class(checkpoint))
+        parts: dict[str, Any] = {_VIDEO: _NoVideo()} if _VIDEO in kind.get_attributes() else {}
         if _IMAGE in kind.get_attributes():
             # Pillow's resizing where there is a choice, so that answers do not depend on what is installed.
-            parts[_IMAGE] = AutoImageProcessor.from_pretrained(checkpoint.folder, backend="pil", trust_remote_code=False)
+            parts[_IMAGE] = AutoImageProcessor.from_pretrained(
+                checkpoint.folder, backend="pil", trust_remote_code=False
+            )
         return kind.from_pretrained(checkpoint.folder, trust_remote_code=False, **parts)
     except (ImportError, ValueError) as error:
         causes = f"{error} {error.__cause__}".lower()
@@ -54,20 +57,15 @@ def _imported(path: str) -> Any:
             sys.modules.pop(needy, None)
 
 
-def _without_video(kind: Any) -> Any:
+class _NoVideo:
     """Every video processor needs torchvision, and we give these models no video."""
 
-    class WithNoVideoPart(kind):  # type: ignore[misc]
-        def check_argument_for_proper_class(self, name: str, argument: Any) -> Any:
-            return None if name == _VIDEO else super().check_argument_for_proper_class(name, argument)
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("__"):
+            raise AttributeError(name)
 
-    class Loader(kind):  # type: ignore[misc]
-        @classmethod
-        def get_attributes(cls) -> list[str]:
-            return [name for name in kind.get_attributes() if name != _VIDEO]
 
-        @classmethod
-        def from_dict(cls, parts: dict[str, Any], **options: Any) -> Any:
-            return WithNoVideoPart.from_dict(parts | {_VIDEO: None}, **options)
-
-    return Loader if _VIDEO in kind.get_attributes() else kind
+def _taking_any_parts(kind: Any) -> Any:
+    """transformers would check the video part's class, and write it into a line of its log."""
+    lenient = {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}
+    return type(kind.__name__, (kind,), lenient)

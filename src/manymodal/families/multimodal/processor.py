@@ -99,7 +99,8 @@ class Processor:
             if pictures:
                 is_crowded = sum(picture.pixels for picture in pictures) > _ALL_PIXELS
                 share = _ALL_PIXELS // len(pictures) if is_crowded else _ALL_PIXELS
-                options["images"] = [[_fitted(*pair, share) for pair in zip(pictures, seen, strict=True)]]
+                images = [_fitted(picture, medium, share) for picture, medium in zip(pictures, seen, strict=True)]
+                options["images"] = [images] if images[1:] else images  # those that take only one refuse lists of lists
             inputs = self._run(text, options, media[0].where if len(media) == 1 else "messages")
             for medium, clip in zip(heard, clips, strict=True):
                 self._refuse_if_cut(medium, clip, text, options, inputs)

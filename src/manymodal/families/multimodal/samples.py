@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from manymodal.core.errors import InvalidRequest
 from manymodal.families.multimodal.processor import Medium, Processor
-from manymodal.families.multimodal.spelling import Processed, Speller
+from manymodal.families.multimodal.spelling import Speller
 from manymodal.layers.transformers_media.probe import Alone, Sample
 from manymodal.layers.transformers_model import CannotHonour
 
@@ -44,25 +45,32 @@ def _pair(processor: Processor, kind: str) -> list[Medium]:
     return [clip(seconds, processor.sampling_rate) for seconds in (1.3, 0.7)]
 
 
-def _spelled_alike(
-    speller: Speller, media: Sequence[Medium], rendered: str, inputs: Mapping[str, Any]
-) -> list[Processed] | None:
+def _sample(speller: Speller, media: Sequence[Medium], rendered: str, together: Mapping[str, Any]) -> Sample | None:
+    """None unless the speller's tokens are the processor's."""
     around, items = speller.slots_in(rendered, speller.items(media))
     each = [speller.process(item) for item in items]
-    return each if speller.encode(around, (one.spelling for one in each)) == inputs["input_ids"][0].tolist() else None
+    if speller.encode(around, (one.spelling for one in each)) != together["input_ids"][0].tolist():
+        return None
+    return Sample(together, [Alone(one.inputs, len(one.ids)) for one in each])
+
+
+def _fitted_to(speller: Speller, kind: str, ask: Ask) -> tuple[Speller, Sample]:
+    pair = _pair(speller.processor, kind)
+    if not (speller.processor.slot(kind) and (single := _sample(speller, pair[:1], *ask(pair[:1])))):
+        raise CannotHonour("a processor that does more to a prompt than widen its placeholders")
+    try:
+        asked = ask(pair)
+    except InvalidRequest:
+        return replace(speller, only_one=(*speller.only_one, kind)), single
+    for candidate in (speller, replace(speller, companions={**speller.companions, kind: pair[1]})):
+        if sample := _sample(candidate, pair, *asked):
+            return candidate, sample
+    raise CannotHonour("a processor whose tokens for media depend on the rest of the prompt")
 
 
 def try_processor(speller: Speller, ask: Ask) -> tuple[Speller, dict[str, Sample]]:
-    """The speller, with any companions that it needs to agree with the processor, and a sample of each kind."""
+    """The speller, changed as it must be to agree with the processor, and a sample of each kind."""
     samples = {}
     for kind in speller.kinds:
-        media = _pair(speller.processor, kind)
-        if not speller.processor.slot(kind) or not _spelled_alike(speller, media[:1], *ask(media[:1])):
-            raise CannotHonour("a processor that does more to a prompt than widen its placeholders")
-        rendered, together = ask(media)
-        if not (each := _spelled_alike(speller, media, rendered, together)):
-            speller = replace(speller, companions={**speller.companions, kind: media[1]})
-            if not (each := _spelled_alike(speller, media, rendered, together)):
-                raise CannotHonour("a processor whose tokens for media depend on the rest of the prompt")
-        samples[kind] = Sample(together, [Alone(one.inputs, len(one.ids)) for one in each])
+        speller, samples[kind] = _fitted_to(speller, kind, ask)
     return speller, samples

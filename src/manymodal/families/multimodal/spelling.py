@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from manymodal.core.errors import InvalidRequest
+from manymodal.core.errors import InvalidRequest, Unsupported
 from manymodal.families.multimodal.processor import Medium, Processor
+from manymodal.layers.transformers_model import CannotHonour
 from manymodal.prompting.control_tokens import ControlTokens
 from manymodal.prompting.placeholders import NO_PLACE
 from manymodal.tokenizing.tokenizer import Tokenizer
@@ -37,17 +38,22 @@ class Speller:
     kinds: Sequence[str]
     is_framed: bool  # the processor has its tokenizer add special tokens
     # By kind, where one among several is treated otherwise than one alone, as LLaVA-OneVision's pictures are.
-    companions: Mapping[str, Medium]
+    companions: Mapping[str, Medium] = field(default_factory=dict)
+    only_one: tuple[str, ...] = ()  # the kinds of which the processor refuses several
 
     def items(self, media: Sequence[Medium]) -> list[Item]:
         kinds = [medium.kind for medium in media]
+        if kind := next((kind for kind in self.only_one if kinds.count(kind) > 1), None):
+            raise Unsupported(f"This model takes only one {kind} part in a conversation.", "messages")
         return [Item(one, self.companions.get(one.kind) if kinds.count(one.kind) > 1 else None) for one in media]
 
     def process(self, item: Item) -> Processed:
         media = [medium for medium in item if medium]
         text = self.processor.slot(item.medium.kind) * len(media)
         inputs = self.processor(text, media, add_special_tokens=False, return_text_replacement_offsets=True)
-        spelling, ids = inputs.pop(_OFFSETS)[0][0]["replacement"], inputs["input_ids"][0].tolist()
+        if not (offsets := inputs.pop(_OFFSETS, [[]])[0]):
+            raise CannotHonour("a processor that does not say what it writes in a placeholder's place")
+        spelling, ids = offsets[0]["replacement"], inputs["input_ids"][0].tolist()
         return Processed(spelling, inputs, ids[: len(self.tokenizer.encode(spelling))] if item.companion else ids)
 
     def slots_in(self, rendered: str, items: Sequence[Item]) -> tuple[list[str], list[Item]]:

@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from manymodal.layers.transformers_model import CannotHonour
 from manymodal.layers.transformers_model.module import empty_module
 
 Inputs = Mapping[str, Any]  # from the model's processor
+
+CPU = torch.device("cpu")
 
 
 class Blueprint(NamedTuple):
@@ -49,6 +52,11 @@ def beside_decoder(module: Any) -> Iterator[tuple[str, Any]]:
     return walk(module, "")
 
 
+def inputs_on(device: torch.device, inputs: Inputs) -> Inputs:
+    """In float32, as the module is."""
+    return tree_map_only(Tensor, lambda x: (x.float() if x.is_floating_point() else x).to(device), dict(inputs))
+
+
 def _given_to_decoder(module: Any, inputs: Inputs) -> Tensor:
     given = []
 
@@ -65,7 +73,8 @@ def _given_to_decoder(module: Any, inputs: Inputs) -> Tensor:
     raise CannotHonour("media that does not take the place of tokens")
 
 
-def embed(module: Any, inputs: Inputs) -> tuple[Tensor, Tensor]:
+def embed(module: Any, inputs: Inputs, device: torch.device = CPU) -> tuple[Tensor, Tensor]:
     """A row for each token, as the decoder would get it, and whether the media changed that row."""
+    inputs = inputs_on(device, inputs)
     rows = _given_to_decoder(module, inputs)
     return rows, (rows != _given_to_decoder(module, {"input_ids": inputs["input_ids"]})).any(-1)

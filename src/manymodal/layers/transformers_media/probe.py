@@ -16,7 +16,15 @@ from torch import Tensor
 from manymodal.backends.cache import Window
 from manymodal.layers.transformers_media.abridged import ThinAttention, skip_repeated_layers
 from manymodal.layers.transformers_media.fused import fuse_layers, runs_of_layers
-from manymodal.layers.transformers_media.parts import Blueprint, Inputs, beside_decoder, decoder_of, embed
+from manymodal.layers.transformers_media.parts import (
+    CPU,
+    Blueprint,
+    Inputs,
+    beside_decoder,
+    decoder_of,
+    embed,
+    inputs_on,
+)
 from manymodal.layers.transformers_media.trace import Trace, Tracer, differing_tensors, mask_pairs
 from manymodal.layers.transformers_model import CannotHonour
 from manymodal.layers.transformers_model.attention import Mask
@@ -68,7 +76,9 @@ def _bidirectional_windows(theirs: Trace, ours: Trace, runs: Tensor) -> frozense
     for their_mask, our_mask in mask_pairs(theirs, ours):
         wanted, causal = _allowed(their_mask, len(runs)), _allowed(our_mask, len(runs))
         differs = not wanted.equal(causal)
-        if (differs and not wanted.equal(causal | ahead)) or looks_ahead.setdefault(our_mask.window, differs) != differs:
+        if (differs and not wanted.equal(causal | ahead)) or looks_ahead.setdefault(
+            our_mask.window, differs
+        ) != differs:
             raise CannotHonour("media that changes what the tokens of text attend to")
     return frozenset(window for window, does in looks_ahead.items() if does)
 
@@ -89,7 +99,7 @@ def _try_sample(module: Any, tracer: Tracer, sample: Sample) -> tuple[set[int], 
     def put_rows(decoder: Any, arguments: Any, named: Mapping[str, Any]) -> None:
         named["inputs_embeds"][0, is_placeholder] = torch.cat(rows)
 
-    theirs = tracer(lambda: _as_generate_calls(module, sample.together))
+    theirs = tracer(lambda: _as_generate_calls(module, inputs_on(CPU, sample.together)))
     with decoder_of(module).register_forward_pre_hook(put_rows, with_kwargs=True):
         ours = tracer(lambda: _as_we_call(module, ids))
     if name := next(differing_tensors(theirs, ours), None):
@@ -130,7 +140,7 @@ def _can_fuse(module: Any, samples: Mapping[str, Sample]) -> bool:
 @torch.inference_mode()
 def probe(blueprint: Blueprint, samples: Mapping[str, Sample], text: Sequence[int]) -> MediaFindings:
     """Takes a sample for each kind of media. Raises `CannotHonour`, or whatever the module does when run our way."""
-    module, uses = blueprint.empty_module(torch.device("cpu")), Uses()
+    module, uses = blueprint.empty_module(CPU), Uses()
     put_stand_ins(module, uses)
     tracer = Tracer(module)
     for _, part in beside_decoder(module):

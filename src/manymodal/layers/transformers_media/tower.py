@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from manymodal.backends.ops import Backend
 from manymodal.layers import siglip
@@ -57,9 +56,5 @@ class Tower:
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """A row for each token, and whether the media changed that row."""
-
-        def moved(x: Tensor) -> Tensor:
-            return x.to(self._device, torch.float32 if x.is_floating_point() else None)
-
-        rows, is_filled = embed(self._module, tree_map_only(Tensor, moved, dict(inputs)))
+        rows, is_filled = embed(self._module, inputs, self._device)
         return rows.float(), is_filled.cpu()
