@@ -1,18 +1,33 @@
 """Decoders and ModernBERT as embedding models, against sentence-transformers."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 
 from manymodal import LoadError, Model
 from tests.support import quantized, tokenizers
-from tests.support.encoders import edit_json, framing_tokenizer, saved_embedder, saved_model
+from tests.support.encoders import framing_tokenizer, saved_model
 from tests.support.running import load
 
 TEXTS = ["Hello", "A river ran to the sea. " * 5, "  Grüße aus 東京 😀 ", " ", "Why is the sky blue?"]
 GTE_CODE = {"AutoModel": "modeling_qwen.Qwen2Model"}
+
+
+def saved_embedder(folder, model_type, pooling="lasttoken", prompt=None, **config):
+    """Gives it as sentence-transformers runs it."""
+    transformer = modules.Transformer(str(saved_model(folder / "bare", model_type, **config)))
+    prompts = {"prompts": {"query": prompt}, "default_prompt_name": "query"} if prompt else {}
+    model = SentenceTransformer(modules=[transformer, modules.Pooling(64, pooling), modules.Normalize()], **prompts)
+    model.save(str(folder), create_model_card=False)
+    return model
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def check(folder, expected, engine="batched", **settings):
@@ -31,6 +46,8 @@ def slow(*values):
         ("qwen3", "lasttoken", {}),
         ("gemma3_text", "mean", {"use_bidirectional_attention": True}),
         ("modernbert", "cls", {}),
+        slow("bert", "cls", {}),
+        slow("bert", "cls", {"num_hidden_layers": 1}),
         slow("modernbert", "mean", {"norm_bias": True, "mlp_bias": True, "attention_bias": True}),
         slow("mistral", "weightedmean", {}),
         slow("mistral", "mean", {"is_causal": False}),
@@ -82,7 +99,7 @@ def test_the_token_that_gte_qwens_own_tokenizer_adds_is_added(tmp_path):
 
 @pytest.mark.parametrize("model_type", ["qwen3", slow("modernbert"), slow("bert")])
 def test_a_checkpoint_that_is_stored_quantized_means_what_its_codes_say(tmp_path, model_type):
-    saved_embedder(source := tmp_path / "source", model_type, "mean")
+    saved_embedder(source := tmp_path / "source", model_type, "cls" if model_type == "bert" else "mean")
     shutil.rmtree(source / "bare")
     stored, dense = quantized.quantized_copy(source, tmp_path, quantized.block_fp8(32))
     check(stored, SentenceTransformer(str(dense)).encode(TEXTS))

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import manymodal
+from tests.support.adapters import trained
 from tests.support.http import content, user
 from tests.support.outside import SMOL_TEXT, downloaded
 from tests.support.pictures import drawing, encoded, image_part
@@ -156,3 +157,13 @@ def test_vllms_options(model):
     (result,) = model.generate([9, 8, 7], prompt_logprobs=0, return_token_ids=True, **options)
     assert (result.prompt_token_ids, result.token_ids) == ([8, 7], [9] * 20 + [2])
     assert [scores and list(scores) for scores in result.prompt_logprobs] == [None, ["7"]]
+
+
+def test_an_adapter_is_named_at_load_and_chosen_by_call(tiny_text, tmp_path):
+    ids, tuned = [5, 6, 7], trained(tiny_text, tmp_path)
+    expected = tuned.generate(torch.tensor([ids]), pad_token_id=2, **GREEDY)[0, len(ids) :].tolist()
+    with manymodal.load(tiny_text, dtype="float32", device="cpu", adapters={"tuned": tmp_path}) as model:
+        assert model.generate(ids, adapter="tuned", **GREEDY)[0].token_ids == expected
+        assert model.generate(ids, **GREEDY)[0].token_ids == transformers_tokens(tiny_text, ids, **GREEDY) != expected
+        with pytest.raises(manymodal.InvalidRequest, match="The model has tuned"):
+            model.chat("Hello", adapter="other")

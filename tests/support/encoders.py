@@ -1,11 +1,7 @@
-"""Miniature text encoders, as transformers and sentence-transformers save them."""
-
-import json
+"""Miniature text encoders, as transformers saves them."""
 
 import torch
 import transformers
-from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer import modules
 from tokenizers import processors
 
 from tests.support import tokenizers
@@ -48,16 +44,3 @@ def saved_model(folder, model_type, kind="AutoModel", tokenizer=None, **config):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
-
-
-def saved_embedder(folder, model_type, pooling="lasttoken", prompt=None, **config):
-    """Gives it as sentence-transformers runs it."""
-    transformer = modules.Transformer(str(saved_model(folder / "bare", model_type, **config)))
-    prompts = {"prompts": {"query": prompt}, "default_prompt_name": "query"} if prompt else {}
-    model = SentenceTransformer(modules=[transformer, modules.Pooling(64, pooling), modules.Normalize()], **prompts)
-    model.save(str(folder), create_model_card=False)
-    return model
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -6,12 +6,14 @@ import pytest
 import torch
 
 import manymodal
+from manymodal import Model
 from manymodal.core.request import RawPrompt
 from manymodal.loading import chat
 from tests.support import miniatures
 from tests.support.adopted import ADOPTED
 from tests.support.cases import ALL, assert_cases_pass, suite_of
 from tests.support.clips import wav
+from tests.support.encoders import saved_model
 from tests.support.http import content, deltas, serving, user
 from tests.support.oracle import Oracle, assert_matches
 from tests.support.outside import downloaded
@@ -87,6 +89,18 @@ def test_embeddings(on_gpu):
         ours, expected = (api.sdk.embeddings.create(model=name, input=texts).data for name in ("tiny", "cpu"))
     assert "kernels cuda" in model.engine.description
     np.testing.assert_allclose([x.embedding for x in ours], [x.embedding for x in expected], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [("bert", {}), ("modernbert", {}), ("qwen3", {}), ("gemma3_text", {"use_bidirectional_attention": True})],
+)
+def test_rerankers(on_gpu, unchecked, tmp_path, model_type, config):
+    folder = saved_model(tmp_path, model_type, "AutoModelForSequenceClassification", num_labels=1, **config)
+    served = on_gpu(folder), load(folder)
+    ours, expected = (Model(model).score("What?", ["Hello", "A river ran to the sea."]) for model in served)
+    assert "kernels cuda" in served[0].engine.description
+    np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=0)
 
 
 def test_whisper(on_gpu):

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manymodal.backends.ops import Norm
+from manymodal.backends.ops import Norm, Program
+from manymodal.backends.step import Step
 from manymodal.core.embedding import type_ids_of
-from manymodal.families.embedding.encoder import Inputs, ProgramEncoder
+from manymodal.families.embedding.encoder import Inputs, ProgramEncoder, first_token
+from manymodal.families.embedding.first_token import FirstTokenAttention
 from manymodal.layers.norm import layer_norm
 from manymodal.layers.residual import HIDDEN
 from manymodal.layers.vit import ACTIVATIONS, LayerShape, missing_activation
@@ -26,6 +28,7 @@ def first_position(config: Any) -> int:
 class BertEncoder(ProgramEncoder):
     prefixes = ("bert", "roberta")
     marker = "embeddings.LayerNorm.weight"
+    _last_layer: tuple[FirstTokenAttention, Program] | None = None  # if it runs for the first tokens alone
 
     @classmethod
     def missing_feature(cls, config: Any) -> str | None:
@@ -40,18 +43,26 @@ class BertEncoder(ProgramEncoder):
         self._words = self._table(weights, "embeddings.word_embeddings", config.vocab_size)
         self._positions = self._table(weights, "embeddings.position_embeddings", config.max_position_embeddings).float()
         self._types = self._table(weights, "embeddings.token_type_embeddings", config.type_vocab_size).float()
+        # It launches a few operations for each input, which would cost a GPU more than it saves.
+        has_shortcut = self._only is first_token and backend.device.type == "cpu"
 
         # A norm follows each sum here, so the sums are kept as they are, and normed by whatever reads them.
         norm = layer_norm(weights, "embeddings.LayerNorm", width, eps)
         for index in range(config.num_hidden_layers):
             layer = weights.under(f"encoder.layer.{index}")
-            qkv = layer.linear({f"attention.self.{n}": width for n in ("query", "key", "value")}, width, bias=True)
+            if index and index == config.num_hidden_layers - 1 and has_shortcut:
+                program = backend.program(self._most_inputs)
+                attention = FirstTokenAttention(shape.attention, norm, layer.under("attention.self"), backend)
+                self._last_layer = attention, program
+            else:
+                qkv = layer.linear({f"attention.self.{n}": width for n in ("query", "key", "value")}, width, bias=True)
+                program.linear(HIDDEN, "qkv", backend.matrix(*qkv), norm=norm)
+                program.attention("qkv", "attended", shape.attention, self._cache_for(shape.attention))
             out = layer.linear({"attention.output.dense": width}, width, bias=True)
-            program.linear(HIDDEN, "qkv", backend.matrix(*qkv), norm=norm)
-            program.attention("qkv", "attended", shape.attention, self._cache_for(shape.attention))
             program.linear("attended", "middle sum", backend.matrix(*out))
             program.add_normed(HIDDEN, "middle sum", norm)
-            self._after_attention(index, "middle sum")
+            if not self._last_layer:
+                self._after_attention(index, "middle sum")
 
             norm = layer_norm(layer, "attention.output.LayerNorm", width, eps)
             up = layer.linear({"intermediate.dense": inner}, width, bias=True)
@@ -60,6 +71,13 @@ class BertEncoder(ProgramEncoder):
             program.add_normed("middle sum", HIDDEN, norm)
             norm = layer_norm(layer, "output.LayerNorm", width, eps)
         return norm
+
+    def _run(self, embedded: Tensor, step: Step) -> Tensor:
+        sums = super()._run(embedded, step)
+        if not self._last_layer:
+            return sums
+        attention, rest = self._last_layer
+        return rest.run({HIDDEN: sums[step.logit_rows], "attended": attention(sums, step.lengths.tolist())})
 
     def _embed(self, ids: Tensor, inputs: Inputs) -> Tensor:
         places, types = (

@@ -11,7 +11,7 @@ from torch import Tensor
 from manymodal.backends.cache import BLOCK_TOKENS, KVCache, Window, blocks_for
 from manymodal.backends.ops import Attention, Backend, Norm
 from manymodal.backends.plain.norms import apply_norm, place_norm
-from manymodal.backends.step import Segment, step_of
+from manymodal.backends.step import Segment, Step, step_of
 from manymodal.layers.residual import HIDDEN, Layer
 from manymodal.weights.store import Weights
 
@@ -45,6 +45,7 @@ class ProgramEncoder(ABC):
     ) -> None:
         self._config, self._backend, self._only = config, backend, only
         self._program = backend.program(most_tokens)
+        self._most_inputs = most_inputs
         self._blocks = most_tokens // BLOCK_TOKENS + most_inputs
         self._windows: set[Window | None] = set()
         self._cache: KVCache | None = None
@@ -78,8 +79,11 @@ class ProgramEncoder(ABC):
         starts = itertools.accumulate(lengths, initial=0)
         kept = [start + self._only(x) for start, x in zip(starts, inputs, strict=False)] if self._only else []
         ids = torch.tensor([*itertools.chain.from_iterable(inputs)], device=self._backend.device)
-        states = self._program.run({HIDDEN: self._embed(ids, inputs)}, step_of(segments, logit_rows=kept))
+        states = self._run(self._embed(ids, inputs), step_of(segments, logit_rows=kept))
         return apply_norm(states, self._last_norm).split(1 if kept else lengths)
+
+    def _run(self, embedded: Tensor, step: Step) -> Tensor:
+        return self._program.run({HIDDEN: embedded}, step)
 
     def _table(self, weights: Weights, name: str, rows: int) -> Tensor:
         stored = weights.tensor(f"{name}.weight", rows, self._config.hidden_size)
