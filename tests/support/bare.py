@@ -21,13 +21,27 @@ from manymodal.families.deepseek_v2.decoder import DeepseekV2, with_defaults
 from manymodal.families.deepseek_vl2 import config as deepseek_vl2
 from manymodal.families.deepseek_vl2.encoder import DeepseekVl2Encoder
 from manymodal.families.qwen1.decoder import Qwen1
+from manymodal.families.qwen2_5_vl.encoder import Qwen25VlEncoder
 from manymodal.families.qwen2_audio.encoder import Qwen2AudioEncoder
+from manymodal.families.qwen2_vl.decoder import Qwen2Vl
 from manymodal.families.qwen2_vl.encoder import Qwen2VlEncoder
+from manymodal.families.qwen3_next.decoder import Qwen3Next
+from manymodal.families.qwen3_vl.decoder import Qwen3Vl
+from manymodal.families.qwen3_vl.encoder import Qwen3VlEncoder, deepstack_sources
 from manymodal.layers.llama import Llama
 from manymodal.layers.model import Model
 from manymodal.weights.formats.file import TensorInfo
 from manymodal.weights.store import Weights
 from tests.support.layouts import tensors_of
+
+
+# The decoder, the tower and where the tower's weights are.
+_QWEN_VL = {
+    "qwen2_vl": (Qwen2Vl, Qwen2VlEncoder, "visual"),
+    "qwen2_5_vl": (Qwen2Vl, Qwen25VlEncoder, "visual"),
+    "qwen3_vl": (Qwen3Vl, Qwen3VlEncoder, "model.visual"),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], (Qwen3Next, Qwen3VlEncoder, "model.visual")),
+}
 
 
 class RandomFile:
@@ -79,9 +93,13 @@ def _parts(stated, weights, backend, context_length):
         from manymodal.families.gemma3 import Gemma3  # which needs the whole package
 
         return Gemma3(text, context_length), None, None
-    if config.model_type == "qwen2_vl":
-        encoder = Qwen2VlEncoder(config.vision_config, weights.under("visual"), backend)
-        return Llama(text, context_length, tied=config.tie_word_embeddings), encoder, _pixels(1, 3, 84, 56)
+    if config.model_type in _QWEN_VL:
+        (decoder_class, encoder_class, tower), vision = _QWEN_VL[config.model_type], config.vision_config
+        bodies = "model.language_model", "model"
+        decoder = decoder_class(text, context_length, bodies=bodies, tied=config.tie_word_embeddings)
+        decoder.deepstack_layers = len(deepstack_sources(vision))
+        picture = _pixels(1, 3, 8 * vision.patch_size, 4 * vision.patch_size)
+        return decoder, encoder_class(vision, weights.under(tower), backend), picture
     if config.model_type == "qwen2_audio":
         encoder = partial(Qwen2AudioEncoder(config, weights, backend), frames=50)
         decoder = Llama(text, context_length, bodies=("language_model.model",), head="language_model.lm_head")

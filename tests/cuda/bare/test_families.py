@@ -1,4 +1,4 @@
-"""Each named family's miniature, through its encoder, the self-check, the graphs and the engine."""
+"""Our own families' miniatures, through its encoder, the self-check, the graphs and the engine."""
 
 import json
 
@@ -37,7 +37,9 @@ def replies(bare, jobs, limits=LIMITS):
     return [[o.token_id for o in reply] for reply in outputs], [o.score.logprob for reply in outputs for o in reply]
 
 
-@pytest.mark.parametrize("model_type", MAKERS)
+@pytest.mark.parametrize(  # With the two in int4 below, these have the parts of all the others.
+    "model_type", ["deepseek_vl_v2", "chatglm", "qwen", "qwen2_audio", "qwen2_5_vl", "qwen3_vl", "qwen3_5_moe"]
+)
 def test_a_family_gives_the_plain_kernels_tokens(float32, tmp_path, model_type):
     ours, plain = (miniature(model_type, tmp_path, backend) for backend in (float32, twin))
     spans = [] if plain.media is None else [MediaSpan(2, len(plain.model.encode(plain.media)), b"key", plain.media)]
@@ -70,7 +72,7 @@ def test_a_family_in_int4_gives_the_tokens_of_its_rounded_weights(device, tmp_pa
     assert replies(ours, jobs) == (tokens, pytest.approx(logprobs, abs=1e-3))
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_vl_v2", "qwen2_vl"])
+@pytest.mark.parametrize("model_type", ["deepseek_vl_v2", "qwen3_vl", "qwen3_5"])
 def test_sound_kernels_pass_the_self_check(bfloat16, tmp_path, model_type):
     bare = miniature(model_type, tmp_path, bfloat16)
     bare.model.allocate(1, {None: 1})

@@ -9,7 +9,8 @@ import torch
 
 from manymodal.backends.cache import Window, blocks_for
 from manymodal.backends.cuda.backend import CudaBackend
-from manymodal.backends.ops import Attention, DeltaNet, DeltaShape, Draw, Heads, LowRank, Norm, Penalty
+from manymodal.backends.cuda.kernels.routing import assign, route
+from manymodal.backends.ops import Attention, DeltaNet, DeltaShape, Draw, Heads, LowRank, Norm, Penalty, Routing
 from manymodal.backends.step import MediaRows, Segment, step_of
 from tests.cuda.codes import FORMATS, as_int4, as_mixed_gguf
 from tests.cuda.compiled.compiler import Variant
@@ -24,7 +25,7 @@ PREFILL = [(500, 1), (100, 1024)]
 MODELS = [
     *product(CHIPS, ["Qwen2-VL-7B", "DeepSeek-V2-Lite", "Gemma-3-1B"]),
     *product([80], ["Qwen2-Audio-7B", "Qwen-7B", "DeepSeek-VL2-tiny"]),
-    *product([89], ["DeepSeek-V2", "Qwen1.5-MoE-A2.7B"]),
+    *product([89], ["DeepSeek-V2", "Qwen1.5-MoE-A2.7B", "Qwen3.5-2B"]),
     *product([90], ["CogAgent-9B", "DeepSeek-VL2", "Qwen3-8B"]),
 ]
 OTHER_ATTENTION = {
@@ -132,6 +133,16 @@ def test_a_gated_delta_net_with_adapters(architecture, dtype):
             widths = {"qkvz": shape.qkv_width + shape.value_width, "ba": 64, "gate": 4096}
             program.run({k: torch.empty(len(step.tokens), n, dtype=dtype, device=GPU) for k, n in widths.items()}, step)
             assert_compiles(gpu, architecture, may_spill=extents is PREFILL or dtype == torch.float32)
+
+
+def test_routing_among_hundreds_of_experts():
+    with fake_gpu(90) as gpu:
+        deepseek_v3 = Routing(256, 8, 1, 8, 4, sigmoid=True, normalise=True, bias=torch.empty(256, device=GPU))
+        qwen3_next = Routing(512, 10, normalise=True, shared=1, gated_shared=True)
+        for routing in (deepseek_v3, qwen3_next):
+            experts, _ = route(torch.empty(64, routing.experts + routing.gated_shared, device=GPU), routing)
+            assign(experts, routing.experts + 1)
+        assert_compiles(gpu, 90, may_spill=False)
 
 
 @on_each_chip

@@ -15,7 +15,7 @@ from tests.support.bare import engine_of, generate
 
 DENSE, WITH_EXPERTS = 12, 20
 MOST_IN_A_LAYER = {
-    **dict.fromkeys(["Qwen2-VL-7B", "CogAgent-9B", "Qwen-7B", "Qwen3-8B", "Gemma-3-1B"], DENSE),
+    **dict.fromkeys(["Qwen2-VL-7B", "CogAgent-9B", "Qwen3.5-2B", "Qwen3-8B", "Gemma-3-1B"], DENSE),
     **dict.fromkeys(["DeepSeek-V2-Lite", "DeepSeek-V2", "DeepSeek-VL2", "Qwen1.5-MoE-A2.7B"], WITH_EXPERTS),
 }
 EVERYTHING = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.3, "logprobs": 5}
