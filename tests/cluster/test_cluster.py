@@ -17,9 +17,13 @@ import openai
 import psutil
 import pytest
 import yaml
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from manymodal.config.configure import settings_from_values
 from manymodal.dialects.responses.store import ResponseStore
+from tests.daemon.test_serving_adapters import PROMPT, expected
+from tests.support.adapters import trained
+from tests.support.encoders import saved_model
 from tests.support.http import user
 from tests.support.pictures import drawing, image_part
 from tests.support.running import wait_until
@@ -34,7 +38,7 @@ ENDLESS = {"max_tokens": 400, "n": 32, "extra_body": {"ignore_eos": True}}
 
 @contextmanager
 def running(log, *arguments, stop=signal.SIGTERM):
-    """Yields a client."""
+    """Yields a client, and the process."""
     command = [sys.executable, "-m", "manymodal", "cluster", *arguments, "--port", "0", "--api-key", "key"]
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, env=LOCAL) as process:
         try:
@@ -42,7 +46,7 @@ def running(log, *arguments, stop=signal.SIGTERM):
             found = re.search(r"serving at (\S+)", log.read_text())
             assert found, log.read_text()
             with openai.OpenAI(base_url=found[1], api_key="key", max_retries=0) as client:
-                yield client
+                yield client, process
         finally:
             process.send_signal(stop)
             assert process.wait(120) == 0
@@ -58,13 +62,18 @@ def nodes():
 @pytest.fixture(scope="module")
 def client(nodes, tiny_vision, tmp_path_factory):
     log = tmp_path_factory.mktemp("cluster") / "log"
-    with running(log, f"tiny={tiny_vision}", "--replicas", "2", "--address", nodes[1]) as client:
+    arguments = [f"tiny={tiny_vision}", "--replicas", "2", "--address", nodes[1]]
+    with running(log, *arguments, stop=signal.SIGHUP) as (
+        client,
+        _,
+    ):
         yield client
+    assert "Shutting down at SIGHUP" in log.read_text()
 
 
-def operate(client, path, method="GET"):
+def operate(client, path, method="GET", **options):
     url = str(client.base_url).removesuffix("/v1/") + path
-    return httpx.request(method, url, headers={"authorization": "Bearer key"}, trust_env=False, timeout=120)
+    return httpx.request(method, url, headers={"authorization": "Bearer key"}, trust_env=False, timeout=120, **options)
 
 
 def replica_count(client):
@@ -148,15 +157,35 @@ def test_a_killed_replicas_requests_fail_clearly_new_ones_succeed_and_it_comes_b
     assert all(ask(client, f"Later {index}").choices for index in range(8))
 
 
-def test_a_local_ray_scales_a_model_up_from_none_and_leaves_its_responses_at_sighup(tiny_text, tmp_path):
-    (config := tmp_path / "cluster.yaml").write_text(f"models: [{{model: {tiny_text}, name: tiny, replicas: 0}}]")
+def test_a_local_ray_scales_up_from_none_serves_every_kind_of_entry_and_leaves_its_responses(tiny_text, tmp_path):
+    peft_model = trained(tiny_text, tmp_path / "sql")
+    ranker = saved_model(tmp_path / "ranker", "bert", "AutoModelForSequenceClassification", num_labels=1)
+    tiny = {"model": str(tiny_text), "name": "tiny", "replicas": 0, "dtype": "float32"}
+    models = [tiny | {"adapters": {"sql": "sql"}, "draft_model": str(tiny_text)}, "ranker"]
+    (config := tmp_path / "cluster.yaml").write_text(yaml.safe_dump({"models": models}))
     log, store = tmp_path / "log", tmp_path / "responses.db"
-    with running(log, "--config", str(config), "--response-store-file", str(store), stop=signal.SIGHUP) as client:
+    with running(log, "--config", str(config), "--response-store-file", str(store)) as (client, process):
         wait_until(lambda: replica_count(client) == 0)
-        assert ask(client).choices
+        process.send_signal(signal.SIGHUP)
+        wait_until(lambda: "SIGHUP does not reload the config file. On a cluster" in log.read_text())
+        assert "On a cluster" in operate(client, "/admin/models/tiny", "DELETE").json()["error"]["message"]
+
+        def scores(name):
+            reply = client.completions.create(model=name, prompt=PROMPT, max_tokens=1, echo=True, logprobs=0)
+            return reply.choices[0].logprobs.token_logprobs[1 : len(PROMPT)]
+
+        assert scores("sql") == expected(peft_model) != scores("tiny")
         wait_until(lambda: replica_count(client) == 1)
+        wait_until(lambda: re.search("Loaded tiny .*draft", log.read_text()))
+        assert [(card.id, card.parent) for card in client.models.list()][:2] == [("tiny", None), ("sql", "tiny")]
+
+        body = {"model": "ranker", "query": "a", "documents": ["b", "c d"]}
+        ranked = operate(client, "/v1/rerank", "POST", json=body)
+        pairs = AutoTokenizer.from_pretrained(ranker)(["a"] * 2, body["documents"], padding=True, return_tensors="pt")
+        logits = AutoModelForSequenceClassification.from_pretrained(ranker)(**pairs).logits
+        theirs = dict(enumerate(logits[:, 0].sigmoid().tolist()))
+        assert {r["index"]: r["relevance_score"] for r in ranked.json()["results"]} == pytest.approx(theirs, abs=1e-4)
         stored = client.responses.create(model="tiny", input="One", max_output_tokens=2)
-    assert "Shutting down at SIGHUP" in log.read_text()
     assert asyncio.run(ResponseStore(1 << 20, store).conversation(stored.id))[0].content[0].text == "One"
 
 

@@ -10,6 +10,7 @@ from manymodal.core.errors import ApiError, LoadError
 from manymodal.core.tasks import TaskRequest
 from manymodal.loading.gpu_check import check_gpu
 from manymodal.loading.source import ModelSource
+from manymodal.server.logs import log_beside_others
 from manymodal.serving.catalog import Catalog
 from manymodal.serving.progress import Progress
 
@@ -17,6 +18,7 @@ from manymodal.serving.progress import Progress
 class Replica:
     async def __init__(self, entry: ModelEntry, settings: Settings) -> None:  # type: ignore[misc]
         gc.freeze()
+        log_beside_others(settings.log_format)
         check_gpu([entry], settings)
         self._catalog = Catalog([ModelSource(entry.model_copy(update={"pinned": True}), settings)], settings)
         self._hosted = self._catalog.default
