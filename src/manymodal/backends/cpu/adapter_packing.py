@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manymodal.backends.cpu.packing import PANEL, SIDE, PackedWeights, pad
+from manymodal.backends.cpu.packing import PANEL, SIDE, PackedWeights, Take, pad
 from manymodal.backends.ops import GATED, LowRank
 
 _RANKS_TOGETHER = 4
@@ -37,14 +37,15 @@ def check_fit(updates: Sequence[LowRank], inputs: int, outputs: int) -> None:
             )
 
 
-def _in_pairs(values: Tensor) -> Tensor:
+def _in_pairs(values: Tensor, take: Take) -> Tensor:
     """The two runs of 16 in each 32 values, as a square holds two steps."""
     pairs = values.reshape(-1, 2, SIDE)
-    return (pairs if values.dtype == torch.float32 else pairs.mT).contiguous()
+    ordered = pairs if values.dtype == torch.float32 else pairs.mT
+    return take(values.nbytes).view(values.dtype).view(ordered.shape).copy_(ordered)
 
 
 def pack_adapter(
-    updates: Sequence[LowRank], weights: PackedWeights, dtype: torch.dtype
+    updates: Sequence[LowRank], weights: PackedWeights, dtype: torch.dtype, take: Take
 ) -> tuple[Tensor, list[PackedUpdate]]:
     """All the down factors as one, and each up factor."""
     downs, packed, first_rank = [], [], 0
@@ -54,8 +55,8 @@ def pack_adapter(
             for first, _, up in within([update], half * weights.outputs, weights.outputs):
                 aligned = pad(F.pad(up.to("cpu", dtype), [0, len(down) - up.shape[1], first % SIDE, 0]), 0, SIDE)
                 by_side, side = aligned.unflatten(0, (-1, SIDE)).mT, half * weights.panels + first // SIDE
-                packed.append(PackedUpdate(_in_pairs(by_side), side, side + len(by_side), first_rank, len(down)))
+                packed.append(PackedUpdate(_in_pairs(by_side, take), side, side + len(by_side), first_rank, len(down)))
         downs.append(down)
         first_rank += len(down)
     by_chunk = pad(torch.cat(downs), 1, PANEL).unflatten(1, (-1, PANEL)).unflatten(0, (-1, _RANKS_TOGETHER))
-    return _in_pairs(by_chunk.transpose(1, 2)), packed
+    return _in_pairs(by_chunk.transpose(1, 2), take), packed

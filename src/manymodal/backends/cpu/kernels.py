@@ -3,12 +3,14 @@
 import threading
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from manymodal.backends.cache import CacheSpec, KVCache, Window
 from manymodal.backends.cpu import _native  # type: ignore[attr-defined]
+from manymodal.backends.cpu.memory import WeightArena
 from manymodal.backends.cpu.packing import SIDE, round_up
 from manymodal.backends.ops import Attention
 from manymodal.backends.step import Step
@@ -50,6 +52,11 @@ class Kernels:
         self.threads = torch.get_num_threads()
         # An operation that runs by itself takes its thread's one program, whose working memory is kept.
         self.scratch = _Scratch(instruction_set, self.is_bfloat16)
+        self._adapter_arenas = WeakValueDictionary[int, WeightArena]()
+
+    def arena_of(self, adapter: int) -> WeightArena:
+        """Each adapter has its own, which is freed once no matrix holds it."""
+        return self._adapter_arenas.setdefault(adapter, WeightArena())
 
     def new_program(self) -> Any:
         return native.Program(self.instruction_set, self.is_bfloat16)

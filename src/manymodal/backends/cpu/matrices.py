@@ -56,9 +56,10 @@ class PackedMatrix(Matrix):
             self._adapters.set(adapter, 0, [])
             self._factors.pop(adapter, None)
             return
-        down, packed = pack_adapter(updates, self.weights, self.kernels.dtype)
+        arena = self.kernels.arena_of(adapter)
+        down, packed = pack_adapter(updates, self.weights, self.kernels.dtype, arena.take)
         self._adapters.set(adapter, down.data_ptr(), [(up.data_ptr(), *place) for up, *place in packed])
-        self._factors[adapter] = down, packed
+        self._factors[adapter] = arena, down, packed
 
     def apply_adapted(self, x: Tensor, adapters: Tensor) -> Tensor:
         assert adapters.shape == x.shape[:-1]

@@ -39,7 +39,8 @@ class AttentionTile {
     for (int row = 0; row < height_; row++) pack_query(row);
     score();
     if (op_.soft_cap) cap_scores(scores_, pages_ * stride_, op_.scale, op_.soft_cap);
-    for (int row = 0; row < height_; row++) weigh(row);
+    for (int row = 0; row < height_; row++) mask(row);
+    weigh();
     for (int chunk = 0; chunk < chunks_; chunk += 2) mix(chunk);
   }
 
@@ -96,61 +97,88 @@ class AttentionTile {
         const auto keep = [&key_scales, scores, row_scales = query_scales_](int place, int row, int column, Ints exact) {
           store(scores + place, __builtin_convertvector(exact, Vec) * load(key_scales + column) * row_scales[row]);
         };
-        multiply_tile<Stored>(height_, queries_, chunks_, square, keep);
+        multiply_tile<Stored>(height_, queries_, {op_.head_dim}, square, keep);
       } else {
-        multiply_tile<Stored>(height_, queries_, chunks_, square, Into{scores});
+        multiply_tile<Stored>(height_, queries_, {op_.head_dim}, square, Into{scores});
       }
     }
   }
 
-  // Hides the scores that a row cannot see, and gives the highest of the others.
-  ALWAYS_INLINE float mask(float* scores, Range visible) const {
-    const int stride = stride_, pages = pages_;
-    for (int i = 0; i < visible.begin; i++) scores[i / kSide * stride + i % kSide] = -kInfinity;
-    for (int i = visible.end; i < pages * kSide; i++) scores[i / kSide * stride + i % kSide] = -kInfinity;
-    Vec tops[kSideVecs];
-    UNROLL for (Vec& top : tops) top = splat(-kInfinity);
-    for (int page = 0; page < pages; page++)
-      UNROLL for (int v = 0; v < kSideVecs; v++) tops[v] = larger(tops[v], load(scores + page * stride + v * kLanes));
-    UNROLL for (int v = 1; v < kSideVecs; v++) tops[0] = larger(tops[0], tops[v]);
-    return max_of(tops[0]);
+  // Hides the scores that a row cannot see.
+  void mask(int row) const {
+    const Range seen = visible(row);
+    const int stride = stride_, end = pages_ * kSide;
+    float* scores = scores_ + row * kSide;
+    for (int i = 0; i < seen.begin; i++) scores[i / kSide * stride + i % kSide] = -kInfinity;
+    for (int i = seen.end; i < end; i++) scores[i / kSide * stride + i % kSide] = -kInfinity;
   }
 
-  // Turns a row's scores into unnormalised weights. Their total has the sink's too, if there is one.
-  __attribute__((noinline)) void weigh(int row) {
+  ALWAYS_INLINE void find_tops(float* tops) const {
+    const int stride = stride_, pages = pages_, height = height_;
+    Vec highest[kTileRows];
+    for (int row = 0; row < height; row++) highest[row] = splat(-kInfinity);
+    for (int start = 0; start < pages; start += kRunPages)
+      for (int row = 0; row < height; row++) {
+        Vec top = highest[row];
+        for (int page = start; page < smaller(start + kRunPages, pages); page++)
+          UNROLL for (int i = 0; i < kSide; i += kLanes) top = larger(top, load(scores_ + page * stride + row * kSide + i));
+        highest[row] = top;
+      }
+    for (int row = 0; row < height; row++) tops[row] = max_of(highest[row]);
+  }
+
+  // Turns scores into unnormalised weights. A row's total has the sink's too, if there is one.
+  // Each run's rows are taken in turn, since one row of a long context is spread over more than the nearest cache.
+  __attribute__((noinline)) void weigh() {
+    const float scale = op_.soft_cap ? 1 : op_.scale;
+    float tops[kTileRows];
+    find_tops(tops);
+    Vec totals[kTileRows] = {};
+    for (int start = 0; start < pages_; start = end_of_run(start)) {
+      const Range run{start, end_of_run(start)};
+      for (int row = 0; row < height_; row++) totals[row] = weigh_run(row, run, tops[row], scale, totals[row]);
+      if constexpr (kIsInteger<Stored>)
+        for (int row = 0; row < height_; row++) round_run(row, run);
+    }
+    for (int row = 0; row < height_; row++)
+      totals_[row] = sum_of(totals[row]) + (op_.sinks ? __builtin_expf(op_.sinks[head_of(row)] - tops[row] * scale) : 0);
+  }
+
+  // Returns `total` with the run's weights added. For an integer cache they stay floats, times their values' scales.
+  ALWAYS_INLINE Vec weigh_run(int row, Range run, float top, float scale, Vec total) const {
     float* scores = scores_ + row * kSide;
     Left<Stored>* weights = weights_ + row * kSide;
-    const float top = mask(scores, visible(row)), scale = op_.soft_cap ? 1 : op_.scale, *value_scales = value_scales_;
+    const float* value_scales = value_scales_;
     const int stride = stride_;
-    Vec total = {};
-    for (int start = 0, end; start < pages_; start = end) {
-      end = end_of_run(start);
-      Vec run_total = {};
-      for (int page = start; page < end; page++) {
-        Vec of_page = {};
-        UNROLL for (int i = 0; i < kSide; i += kLanes) {
-          Vec weight = scaled_exp<Stored>(load(scores + page * stride + i) - top, scale);
-          of_page = i ? of_page + weight : weight;
-          if constexpr (kIsInteger<Stored>) {
-            store(scores + page * stride + i, weight *= load(value_scales + page * kSide + i));
-            run_total += weight;
-          } else {
-            store(weights + page * stride + i, weight);
-          }
+    Vec run_total = {};
+    for (int page = run.begin; page < run.end; page++) {
+      Vec of_page = {};
+      UNROLL for (int i = 0; i < kSide; i += kLanes) {
+        Vec weight = scaled_exp<Stored>(load(scores + page * stride + i) - top, scale);
+        of_page = i ? of_page + weight : weight;
+        if constexpr (kIsInteger<Stored>) {
+          store(scores + page * stride + i, weight *= load(value_scales + page * kSide + i));
+          run_total += weight;
+        } else {
+          store(weights + page * stride + i, weight);
         }
-        total += of_page;
       }
-      if constexpr (kIsInteger<Stored>) {
-        const float unit = run_scales_[start * kSide + row] = sum_of(run_total) * (1 / kRunTotal) + 1e-37f, inverse = 1 / unit;
-        for (int page = start; page < end; page++) store_rounded_side(weights + page * stride, scores + page * stride, inverse);
-      }
+      total += of_page;
     }
-    totals_[row] = sum_of(total) + (op_.sinks ? __builtin_expf(op_.sinks[head_of(row)] - top * scale) : 0);
+    if (kIsInteger<Stored>) run_scales_[run.begin * kSide + row] = sum_of(run_total) * (1 / kRunTotal) + 1e-37f;
+    return total;
+  }
+
+  ALWAYS_INLINE void round_run(int row, Range run) const {
+    const float *scores = scores_ + row * kSide, inverse = 1 / run_scales_[run.begin * kSide + row];
+    int16_t* weights = weights_ + row * kSide;
+    for (int i = run.begin * stride_, end = run.end * stride_, stride = stride_; i < end; i += stride)
+      store_rounded_side(weights + i, scores + i, inverse);
   }
 
   // `square(page, half)` gives values as `Type`.
   template <class Type, class Locate>
-  ALWAYS_INLINE void add_values(Locate square, float* mixed) const {
+  ALWAYS_INLINE void add_values(Locate square, int width, float* mixed) const {
     if constexpr (kIsInteger<Stored>) {
       for (int i = 0; i < 2 * stride_; i += kLanes) store(mixed + i, Vec{});
       for (int start = 0, end; start < pages_; start = end) {
@@ -159,10 +187,10 @@ class AttentionTile {
           store(mixed + place, multiply_add(__builtin_convertvector(exact, Vec), splat(units[row]), load(mixed + place)));
         };
         const auto in_run = [=](int page, int half) { return square(start + page, half); };
-        multiply_tile<Type>(height_, weights_ + start * stride_, end - start, in_run, add);
+        multiply_tile<Type>(height_, weights_ + start * stride_, {(end - start) * kSide, width}, in_run, add);
       }
     } else {
-      multiply_tile<Type>(height_, weights_, pages_, square, Into{mixed});
+      multiply_tile<Type>(height_, weights_, {pages_ * kSide, width}, square, Into{mixed});
     }
   }
 
@@ -180,8 +208,8 @@ class AttentionTile {
       transpose(value_square(page, half), transposed[half]);
       return (const Turned*)transposed[half];
     };
-    op_.values ? add_values<Stored>(value_square, mixed) : add_values<Turned>(transposed_key_square, mixed);
     const int width = smaller(kPanel, op_.head_dim - chunk * kSide);
+    op_.values ? add_values<Stored>(value_square, width, mixed) : add_values<Turned>(transposed_key_square, width, mixed);
     for (int row = 0; row < height_; row++) {
       float* target = head_in(op_.target, row) + chunk * kSide;
       for (int i = 0; i < width; i += kLanes)

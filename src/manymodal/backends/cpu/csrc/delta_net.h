@@ -116,7 +116,7 @@ class DeltaHead {
       recalled[v] = Vec{};
     }
     for (int i = 0; i < keys; i++, from += kStrip, to += kStrip) {
-      if (Streams) UNROLL for (int line = 0; line < kStrip; line += kSide) __builtin_prefetch(from + keys * kStrip + line, 0, 2);
+      if (Streams) UNROLL for (int line = 0; line < kStrip; line += kSide) prefetch_line(from + keys * kStrip + line);
       const Vec of_key = splat(key[i]), of_query = splat(query[i]), of_next_key = splat(next_key[i]);
       UNROLL for (int v = 0; v < kStripVecs; v++) {
         const Vec memory = multiply_add(of_key, delta[v], load(from + v * kLanes) * decay);

@@ -1,6 +1,7 @@
 // The one GEMM behind linear layers, attention scores and attention outputs.
 // An output is always summed in the same order, so a row's result never depends on its neighbours.
 #pragma once
+#include "int16_tile.h"
 #include "integers.h"
 #include "simd.h"
 
@@ -119,36 +120,50 @@ ALWAYS_INLINE void add_pair(Ints (&sums)[Height][Width], const int16_t* left, co
 template <class Stored>
 constexpr int kSquareLines = kSquare * sizeof(Stored) / 64;
 
-// The address may lie outside any allocation: a prefetch never faults.
 template <class Stored>
 ALWAYS_INLINE void prefetch(const Stored* square, size_t bytes_ahead, int lines) {
   UNROLL for (int line = 0; line < kSquareLines<Stored>; line++) {
     if (line == lines) break;
-    __builtin_prefetch((const void*)((uintptr_t)square + bytes_ahead + line * 64), 0, 2);
+    prefetch_line((const void*)((uintptr_t)square + bytes_ahead + line * 64));
   }
 }
 
+// How much of a product is wanted. What lies past it is padding, and may be computed or not.
+struct Extent {
+  int steps, columns = kPanel;
+};
+
+// Inlined, it would share its registers with the caller. Closures that are passed by value stall on their way through the stack.
 template <class Stored, int Lead, int Height, class Locate, class Keep>
-void multiply_fixed(const Left<Stored>* left, int chunks, Locate square_at, Keep keep, const float* so_far) {
+__attribute__((noinline)) void multiply_fixed(const Left<Stored>* left, Extent extent, const Locate& locate, const Keep& keeper,
+                                              const float* so_far) {
+  const Locate square_at = locate;
+  const Keep keep = keeper;
   using Sum = typename Arithmetic<Stored>::Sum;
   constexpr int kHalves = (Height + 1) * 2 * kSideVecs + 2 <= kRegisters ? 2 : 1, kWidth = kHalves * kSideVecs;
   constexpr int kLead = Height == 1 && kIsInt16<Stored> ? Lead / 2 : Lead;  // so short a loop runs ahead by itself
   // A whole chunk of AVX-512's float product is more code than the processor keeps decoded.
   constexpr int kUnrolledSteps = kLanes == 16 && std::is_same_v<Left<Stored>, float> ? 2 : kSide;
-  _Pragma("GCC unroll 1") for (int first = 0; first < 2; first += kHalves) {
+  _Pragma("GCC unroll 1") for (int first = 0; first * kSide < extent.columns; first += kHalves) {
     Sum sums[Height][kWidth];
     const auto place = [=](int row, int v) { return ((first + v / kSideVecs) * Height + row) * kSide + v % kSideVecs * kLanes; };
     UNROLL for (int row = 0; row < Height; row++) UNROLL for (int v = 0; v < kWidth; v++)
       sums[row][v] = so_far ? load<Sum>(so_far + place(row, v)) : Sum{};
-    for (int chunk = 0; chunk < chunks; chunk++) {
+    for (int chunk = 0, steps_left = extent.steps; steps_left > 0; chunk++, steps_left -= kSide) {
       const Stored* squares[kHalves];
       UNROLL for (int half = 0; half < kHalves; half++) squares[half] = square_at(chunk, first + half);
       constexpr int kPairLines = ceil_div(kSquareLines<Stored>, kSide / 2);
       _Pragma("GCC unroll 1") for (int step = 0; step < kSide; step += kUnrolledSteps) {
         UNROLL for (int even = 0; even < kUnrolledSteps; even += 2) {
+          if (!Lead && kIsInteger<Stored> && kHalves == 1 && even == kSide / 2 && steps_left <= even) break;  // as for heads of 72
           if (Lead && even * kSide * sizeof(Stored) % 64 == 0)
             UNROLL for (const Stored* square : squares) prefetch(square + even * kSide, kLead, kPairLines);
-          add_pair(sums, left + chunk * Height * kSide + step, squares, even);
+          const Left<Stored>* factors = left + chunk * Height * kSide + step;
+          if constexpr (kHasInt16Tile && kIsInt16<Stored> && kHalves == 1) {
+            if (even % (kSide / 2) == 0) add_half_square(sums, factors + even, squares[0] + even * kSide);
+          } else {
+            add_pair(sums, factors, squares, even);
+          }
         }
         UNROLL for (const Stored*& square : squares) square += kUnrolledSteps * kSide;
       }
@@ -163,10 +178,10 @@ void multiply_fixed(const Left<Stored>* left, int chunks, Locate square_at, Keep
 // The sums start from `so_far`, laid out likewise, if there is one.
 // With a `Lead`, each line read asks for the one so many bytes on, which streams memory better than asking in bursts.
 template <class Stored, int Lead = 0, int Height = kTileRows, class Locate, class Keep>
-ALWAYS_INLINE void multiply_tile(int height, const Left<Stored>* left, int chunks, Locate square_at, Keep keep,
+ALWAYS_INLINE void multiply_tile(int height, const Left<Stored>* left, Extent extent, const Locate& square_at, const Keep& keep,
                                  const float* so_far = nullptr) {
-  if (height == Height) return multiply_fixed<Stored, Lead, Height>(left, chunks, square_at, keep, so_far);
-  if constexpr (Height > 1) multiply_tile<Stored, Lead, Height - 1>(height, left, chunks, square_at, keep, so_far);
+  if (height == Height) return multiply_fixed<Stored, Lead, Height>(left, extent, square_at, keep, so_far);
+  if constexpr (Height > 1) multiply_tile<Stored, Lead, Height - 1>(height, left, extent, square_at, keep, so_far);
 }
 
 // Keeps a tile's result as it is.

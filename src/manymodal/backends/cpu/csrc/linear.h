@@ -65,9 +65,10 @@ template <class Stored>
 ALWAYS_INLINE auto fetching_squares(const PackedPanel<Stored>& weights, int first_chunk, size_t ahead, int turn, int turns) {
   const int share = ceil_div(kSquareLines<Stored>, turns);
   const int lines = turns > 1 && turn * share < kSquareLines<Stored> ? share : 0;
-  return [=](unsigned chunk, int half) {
+  ahead += turn * share * 64;
+  return [=, &weights](unsigned chunk, int half) {
     const Stored* square = weights.square(first_chunk + chunk, half);
-    prefetch(square, ahead + turn * share * 64, lines);
+    prefetch(square, ahead, lines);
     return square;
   };
 }
@@ -84,16 +85,25 @@ ALWAYS_INLINE void add_run(const PackedTile<Stored>& tile, const PackedPanel<Sto
     const auto add = [=](int place, int, int column, Vec run) {
       store(sums + place, multiply_add(run, load(scales + column) * kFp8Factor, load(sums + place)));
     };
-    multiply_tile<Stored, kLeadBytes>(tile.height, tile.at(0, start * kSide), chunks, square_at, add);
+    multiply_tile<Stored, kLeadBytes>(tile.height, tile.at(0, start * kSide), {chunks * kSide}, square_at, add);
   } else if constexpr (kIsInteger<Stored>) {
     const float* row_scales = tile.scales + start / kRun<Stored> * tile.height;
     const auto add = [=](int place, int row, int column, Ints exact) {
-      const Vec scale = load(scales + column) * row_scales[row];
+      const Vec scale = kHasRunScales<Stored> ? load(scales + column) * row_scales[row] : splat(row_scales[row]);
       store(sums + place, multiply_add(__builtin_convertvector(exact, Vec), scale, load(sums + place)));
     };
-    multiply_tile<Stored, kLeadBytes>(tile.height, tile.at(0, start * kSide), chunks, square_at, add);
+    multiply_tile<Stored, kLeadBytes>(tile.height, tile.at(0, start * kSide), {chunks * kSide}, square_at, add);
   } else {
-    multiply_tile<Stored, kLeadBytes>(tile.height, tile.at(0, start * kSide), chunks, square_at, Into{sums}, sums);
+    multiply_tile<Stored, kLeadBytes>(tile.height, tile.at(0, start * kSide), {chunks * kSide}, square_at, Into{sums}, sums);
+  }
+}
+
+// An int16 output has one scale for all its runs.
+ALWAYS_INLINE void scale_outputs(float* sums, int height, const float* scales) {
+  UNROLL for (int column = 0; column < kPanel; column += kLanes) {
+    const Vec scale = load(scales + column);
+    float* place = sums + column / kSide * height * kSide + column % kSide;
+    for (int row = 0; row < height; row++, place += kSide) store(place, load(place) * scale);
   }
 }
 
@@ -103,6 +113,7 @@ void multiply_in_runs(const Linear& op, int rows, int panel, Range tiles, const 
   constexpr int kToNextRun = kRun<Stored> / kStreams * kSquare * sizeof(Stored);
   const PackedPanel<Stored> weights(op, panel);
   const int chunks = ceil_div(op.inputs, kSide);
+  if (kIsInt16<Stored>) __builtin_prefetch(weights.scales), __builtin_prefetch(weights.scales + kSide);
   for (int begin = tiles.begin; begin < tiles.end; begin += kTilesTogether) {
     const int count = smaller(kTilesTogether, tiles.end - begin);
     const int run = count == 1 && !kIsInteger<Stored> && !kIsFp8<Stored> ? chunks : kRun<Stored>;
@@ -120,7 +131,10 @@ void multiply_in_runs(const Linear& op, int rows, int panel, Range tiles, const 
         if (op.adapted.adapters) prefetch_up<Float>(op, {tile.first + start / run, tile.first + tile.height}, ceil_div(chunks, run), panel);
         add_run(tile, weights, start, smaller(run, chunks - start), fetching_squares(weights, start, kToNextRun, turn, count), sums[turn]);
       }
-    for (int turn = 0; turn < count; turn++) finish_tile<Float>(op, sums[turn], group[turn].first, group[turn].height, panel);
+    for (int turn = 0; turn < count; turn++) {
+      if (kIsInt16<Stored>) scale_outputs(sums[turn], group[turn].height, weights.scales);
+      finish_tile<Float>(op, sums[turn], group[turn].first, group[turn].height, panel);
+    }
   }
 }
 
@@ -158,7 +172,7 @@ void prefetch_panel(const Linear& op, int panel) {
   if (op.format == Format::blocks) {
     const BlockPanel weights(op, panel);
     for (int square = 0; square < 2 * ceil_div(op.inputs, kBlockSteps); square++)
-      for (int line = 0; line < op.blocks.bits; line++) __builtin_prefetch(weights.square(square / 2, square % 2) + line * kLineBytes, 0, 2);
+      for (int line = 0; line < op.blocks.bits; line++) prefetch_line(weights.square(square / 2, square % 2) + line * kLineBytes);
     return;
   }
   as_stored<Float>(op, [&](auto type) {

@@ -61,7 +61,7 @@ void prefetch_up(const Linear& op, Range rows, int every, int panel) {
   for (int row = rows.begin; row < rows.end; row += every) {
     if (!adapters[row] || (row && adapters[row] == adapters[row - 1])) continue;
     for_updates_to<Stored>(op, *adapters[row], panel, [](const LowRank& update, const Stored* factors, int) {
-      for (int i = 0; i < update.rank * kSide; i += 64 / sizeof(Stored)) __builtin_prefetch(factors + i, 0, 2);
+      for (int i = 0; i < update.rank * kSide; i += 64 / sizeof(Stored)) prefetch_line(factors + i);
     });
   }
 }

@@ -67,6 +67,12 @@ ALWAYS_INLINE Vec load_some(const float* from, int count, float fill) {
   return load(lanes);
 }
 
+// Into the L2 cache. The address may lie outside any allocation: a prefetch never faults.
+ALWAYS_INLINE void prefetch_line(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");  // or GCC drops a loop or a call that does nothing else
+}
+
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 ALWAYS_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 ALWAYS_INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
