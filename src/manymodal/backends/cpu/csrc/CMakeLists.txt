@@ -28,7 +28,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NOSTRIP module.cpp program.cpp adapters.cpp experts.cpp dispatch.cpp)
+nanobind_add_module(_native NOMINSIZE NOSTRIP module.cpp program.cpp program_products.cpp program_sequences.cpp
+                    adapters.cpp experts.cpp dispatch.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # GNU OpenMP resolves to the copy that torch has loaded, so both use the same threads. Another

@@ -128,7 +128,7 @@ ALWAYS_INLINE void prefetch(const Stored* square, size_t bytes_ahead, int lines)
   }
 }
 
-// How much of a product is wanted. What lies past it is padding, and may be computed or not.
+// How much of a product is wanted. Steps past it must be zeros, and columns past it may be left out.
 struct Extent {
   int steps, columns = kPanel;
 };

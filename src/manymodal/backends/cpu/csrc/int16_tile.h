@@ -13,13 +13,13 @@ constexpr bool kHasInt16Tile = false;
 #endif
 
 // Both products come first, which keeps more of the vector units busy.
-#define ADD_ROW(row, first, second)                          \
-  ".if " #row " < %c[height]\n\t"                            \
-  "vpbroadcastd 32 * " #row " + 4 * \\pair + 0(%[left]), %%ymm15\n\t" \
-  "vpmaddwd %%ymm12, %%ymm15, %%ymm14\n\t"                   \
-  "vpmaddwd %%ymm13, %%ymm15, %%ymm15\n\t"                   \
-  "vpaddd %%ymm14, " first ", " first "\n\t"                 \
-  "vpaddd %%ymm15, " second ", " second "\n\t"               \
+#define ADD_ROW(row, first, second)                                    \
+  ".if " #row " < %c[height]\n\t"                                      \
+  "vpbroadcastd 32 * " #row " + 4 * \\pair + 0(%[left]), %%ymm15\n\t"  \
+  "vpmaddwd %%ymm12, %%ymm15, %%ymm14\n\t"                             \
+  "vpmaddwd %%ymm13, %%ymm15, %%ymm15\n\t"                             \
+  "vpaddd %%ymm14, " first ", " first "\n\t"                           \
+  "vpaddd %%ymm15, " second ", " second "\n\t"                         \
   ".endif\n\t"
 
 // Adds eight steps of one square.
