@@ -4,6 +4,7 @@ import asyncio
 import time
 from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import cycle
 from statistics import fmean, median
 from typing import Any
 
@@ -47,15 +48,16 @@ def _most_tokens_held(replies: Sequence[Reply]) -> float:
     return max(sum(held(reply, ending.ended_at) for reply in replies) for ending in replies)
 
 
-async def crowd(client: Client, **fields: Any) -> Figures:
-    """Sixteen users at once, two requests each, prompts of 16 to 256 words."""
+async def crowd(client: Client, models: Sequence[str] = (), **fields: Any) -> Figures:
+    """Sixteen users at once, two requests each, prompts of 16 to 256 words. They are dealt out among `models`."""
 
-    async def one_user(prompts: list[str]) -> list[Reply]:
-        return [await client.chat([user(prompt)], 96, **fields) for prompt in prompts]
+    async def one_user(prompts: list[str], model: str) -> list[Reply]:
+        return [await client.chat([user(prompt)], 96, model=model, **fields) for prompt in prompts]
 
     prompts = [[words(size) + ASK for size in (16 + 16 * index, 256 - 16 * index)] for index in range(CROWD_USERS)]
     start = time.perf_counter()
-    replies = [reply for pair in await asyncio.gather(*map(one_user, prompts)) for reply in pair]
+    users = map(one_user, prompts, cycle(models or [client.model]))
+    replies = [reply for pair in await asyncio.gather(*users) for reply in pair]
     figures = {
         "crowd_tok_s": sum(reply.tokens for reply in replies) / (time.perf_counter() - start),
         "crowd_first_token_ms": 1e3 * median(reply.first_token_s for reply in replies),

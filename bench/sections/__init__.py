@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from bench.results import Run
 from bench.rounds import Recorder
 from bench.sections import (
+    adapters,
     bits,
     families,
     full_size,
@@ -35,6 +36,7 @@ SECTIONS = {
     "bits": Section(bits.measure, bits.report),
     "quality": Section(quality.measure, quality.report, rounds=1),
     "speculation": Section(speculation.measure, speculation.report),
+    "adapters": Section(adapters.measure, adapters.report),
     "families": Section(families.measure, families.report),
     "model-impl": Section(model_impl.measure, model_impl.report),
     "rerank": Section(rerank.measure, rerank.report),

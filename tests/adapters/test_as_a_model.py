@@ -18,17 +18,20 @@ from tests.support.local_hub import local_hub
 from tests.support.oracle import TOLERANCE, Oracle, assert_matches, our_chat
 from tests.support.pictures import drawing
 from tests.support.running import alone, greedy, load
+from tests.support.tiers import slow_but_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 _TRAINED = {
     "factors everywhere": {"target_modules": [*SEVEN, "embed_tokens", "lm_head"]},
     "whole tensors": {"modules_to_save": ["embed_tokens", "norm"]},
+    "more tokens": {"modules_to_save": ["embed_tokens", "lm_head"], "tokens": 450},
+    "more tokens, untrained": {"tokens": 450},
 }
 _PATHS = {"batched": {}, "reference": {"engine": "reference"}, "transformers' layers": {"model_impl": "transformers"}}
 
 
-@pytest.mark.parametrize("what", _TRAINED)
+@pytest.mark.parametrize("what", slow_but_for({"factors everywhere"}, _TRAINED))
 def test_it_answers_as_peft_on_each_engine(miniature, tmp_path, what):
     expected = logprobs_of(trained(miniature("qwen3"), tmp_path, **_TRAINED[what]))
     for keys in _PATHS.values():

@@ -16,11 +16,14 @@ PROMPT = list(range(20, 200, 7))
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
-def trained(base, folder, auto_class=tf.AutoModelForCausalLM, *, seed=0, safetensors=True, **config):
+def trained(base, folder, auto_class=tf.AutoModelForCausalLM, *, seed=0, safetensors=True, tokens=None, **config):
     """Saves an adapter for the checkpoint in `base`, and returns PEFT's model with it. `config` is LoraConfig's."""
     torch.manual_seed(seed)
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": SEVEN} | config)
-    model = peft.get_peft_model(auto_class.from_pretrained(base, dtype=torch.float32), config)
+    model = auto_class.from_pretrained(base, dtype=torch.float32)
+    if tokens:
+        model.resize_token_embeddings(tokens, mean_resizing=False)
+    model = peft.get_peft_model(model, config)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data + torch.randn_like(parameter) * 0.1

@@ -12,7 +12,8 @@ from manymodal.weights.lora.names import common_name, misfit
 from manymodal.weights.lora.tensors import Factors, Lora
 
 
-def apply_adapter(model: nn.Module, folder: Path) -> None:
+def apply_adapter(model: nn.Module, folder: Path) -> set[str]:
+    """Gives the names of the tensors that it replaced whole."""
     lora = Lora.read(folder)
     modules = {common_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
     try:
@@ -23,6 +24,8 @@ def apply_adapter(model: nn.Module, folder: Path) -> None:
             _add(modules.get(common_name(name)), name, factors)
     except LoadError as error:
         raise LoadError(f"Its adapter does not fit. {error}") from None
+    replaced = set(map(common_name, lora.whole))
+    return {name for name in model.state_dict() if common_name(name) in replaced}
 
 
 def _replace(module: nn.Module | None, attribute: str, name: str, values: Tensor) -> None:

@@ -1,6 +1,8 @@
 """Reads an adapter that requests choose, and that runs beside its base."""
 
+import logging
 from collections.abc import Callable
+from pathlib import PurePath
 
 import torch
 from torch import Tensor
@@ -12,6 +14,8 @@ from manymodal.weights.lora.names import HEAD, common_name, is_embedding, misfit
 from manymodal.weights.lora.tensors import Factors, Lora
 from manymodal.weights.roles import is_in_encoder
 from manymodal.weights.store import Weights
+
+log = logging.getLogger(__name__)
 
 
 def adapter_of(name: str, lora: Lora, on_disk: Weights | None, fetch_weights: Callable[[], Weights]) -> Adapter:
@@ -38,6 +42,13 @@ def adapter_of(name: str, lora: Lora, on_disk: Weights | None, fetch_weights: Ca
     # As it was read, and again as the kernels hold it.
     size = sum(half.nbytes + half.numel() * torch.float32.itemsize for half in halves)
     return Adapter(name, lora.digest(), size, modules)
+
+
+def warn_of_another_base(name: str, lora: Lora, model: str) -> None:
+    """Only a warning, since a copy or a quantized form of the same weights has another name."""
+    trained_on = lora.config.base_model_name_or_path
+    if trained_on and PurePath(trained_on).name.lower() not in model.lower():
+        log.warning("The adapter %s was trained on %s, and runs on %s.", name, trained_on, model)
 
 
 def _cannot_run_beside(what_it_does: str) -> LoadError:

@@ -9,7 +9,7 @@ _TEXT = "text_config"
 _ROPE, _OLD_ROPE, _THETA = "rope_parameters", "rope_scaling", "rope_theta"
 _NOT_OF_SCALING = (_THETA, "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _OF_THE_WHOLE_MODEL = ("model_type", "architectures")
-_POSITIONS = "max_position_embeddings"
+_POSITIONS, _TRAINED_POSITIONS = "max_position_embeddings", "original_max_position_embeddings"
 
 
 def overridden(stated: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,10 +67,8 @@ def _settle_rope(config: dict[str, Any], stated: Mapping[str, Any], overrides: M
     if _THETA in overrides:
         rope[_THETA] = overrides[_THETA]
     kind, factor = rope.get("rope_type", rope.get("type")), rope.get("factor")
-    if given and kind in ("yarn", "linear") and isinstance(factor, int | float) and _POSITIONS in stated:
-        trained = stated[_POSITIONS]
-        if kind == "yarn":
-            trained = rope.setdefault(f"original_{_POSITIONS}", before.get(f"original_{_POSITIONS}", trained))
+    if given and kind == "yarn" and isinstance(factor, int | float) and _POSITIONS in stated:
+        trained = rope.setdefault(_TRAINED_POSITIONS, before.get(_TRAINED_POSITIONS, stated[_POSITIONS]))
         config[_POSITIONS] = overrides.get(_POSITIONS, int(trained * factor))
     config.pop(_ROPE, None)
     config.pop(_OLD_ROPE, None)

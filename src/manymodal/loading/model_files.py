@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
+from manymodal.core.model_name import split_tag
 from manymodal.loading import overlay_parts
 from manymodal.loading.config_overrides import overridden
-from manymodal.loading.gguf.file_names import names_in
 from manymodal.loading.hub import Origin
 from manymodal.loading.overlay import Overlay
 from manymodal.prompting.given_template import read_given_templates, template_file
@@ -30,9 +31,19 @@ def _has_adapter(folder: Path) -> bool:
 
 
 def _has_base(folder: Path) -> bool:
-    checkpoint = Checkpoint(folder)
-    has_weights = any((folder / name).is_file() for name in checkpoint.stored_weight_files())
-    return has_weights or bool(names_in(folder, nested=False))
+    return any((folder / name).is_file() for name in Checkpoint(folder).stored_weight_files())
+
+
+def _implied_by(adapter: Path, base: Checkpoint, config_only: bool) -> dict[str, Any]:
+    """The config of the model that it was trained in, where that was not its base as saved."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSIFIERS
+
+    from manymodal.weights.lora.tensors import Lora  # late, since these bring in torch
+
+    implied = {} if config_only else Lora.read(adapter).config_changes()
+    if LoraConfig.read(adapter).task_type == "SEQ_CLS" and base.model_type in CLASSIFIERS:
+        implied["architectures"] = [CLASSIFIERS[base.model_type]]
+    return implied
 
 
 def _fetch_adapter(origin: Origin) -> Path:
@@ -100,7 +111,8 @@ class ModelFiles:
 
     def _adapter_in(self, checkpoint: Checkpoint) -> Path | None:
         folder = self._origin.folder or checkpoint.folder
-        return folder if _has_adapter(folder) else None
+        names_a_gguf_file = split_tag(self._origin.model)[1]
+        return folder if _has_adapter(folder) and not names_a_gguf_file else None
 
     def _base_of(self, adapter: Path) -> Origin:
         """As in transformers, only a local folder's own weights outrank the base that its adapter names."""
@@ -118,10 +130,12 @@ class ModelFiles:
         if not (adapter or entry.hf_overrides or entry.tokenizer or entry.chat_template):
             return base
         overlay = Overlay(base)
+        config = base.config
         if adapter:
             overlay_parts.add_adapter(overlay, adapter)
-        if entry.hf_overrides:
-            overlay.write("config.json", overridden(base.config, entry.hf_overrides))
+            config = overridden(config, _implied_by(adapter, base, config_only))
+        if adapter or entry.hf_overrides:
+            overlay.write("config.json", overridden(config, entry.hf_overrides))
         if entry.tokenizer and not config_only:
             with about(f"Its tokenizer {entry.tokenizer}"):
                 overlay_parts.add_tokenizer(overlay, self._other(entry.tokenizer).locate())

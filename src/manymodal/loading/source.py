@@ -19,7 +19,7 @@ from manymodal.families.base import AnyFamily, Description, FamilyOptions
 from manymodal.families.chat import Family
 from manymodal.families.registry import family_for
 from manymodal.loading import hardware
-from manymodal.loading.adapters import adapter_of
+from manymodal.loading.adapters import adapter_of, warn_of_another_base
 from manymodal.loading.chat import ChatLoader
 from manymodal.loading.embedding import EmbeddingLoader
 from manymodal.loading.engine_choice import check_flags
@@ -130,6 +130,7 @@ class ModelSource:
         """From a folder or a hub. It may still be refused when it is attached."""
         with self._explained(f"the adapter {name} from {path}"):
             lora = Lora.read(self._files.fetch_adapter(path))
+            warn_of_another_base(name, lora, self.entry.model)
             return adapter_of(name, lora, self._weights_on_disk(), self._fetched_weights)
 
     def _weights_on_disk(self) -> Weights | None:

@@ -28,7 +28,7 @@ _UNSUPPORTED = {
 }
 # These shape only the training, or go with a key that is judged by itself. A layer's own kind settles fan_in_fan_out.
 _HARMLESS = re.compile(
-    r"auto_mapping|peft_version|task_type|inference_mode|runtime_config|lora_dropout|fan_in_fan_out|merge_weights"
+    r"auto_mapping|peft_version|inference_mode|runtime_config|lora_dropout|fan_in_fan_out|merge_weights"
     r"|megatron_core|qalora_group_size|(loftq|eva|corda|astra|lora_ga)_config|lora_dtype|lorap_\w+"
 )
 _INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
@@ -51,6 +51,7 @@ class LoraConfig(BaseModel):
     model_config = ConfigDict(extra="allow", frozen=True)
 
     peft_type: str
+    task_type: str | None = None
     base_model_name_or_path: str | None = None
     revision: str | None = None
     r: PositiveInt = 8

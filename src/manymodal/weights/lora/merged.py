@@ -73,9 +73,9 @@ class MergedTensors:
     def _replace(self, name: str, values: Tensor) -> None:
         stored, shape = self._find(name), tuple(values.shape)
         like = self._current(stored)[0] if stored else TensorInfo(shape, values.itemsize, values.dtype)
-        if like.shape != shape:
+        if like.shape[1:] != shape[1:]:  # it may have more tokens or labels, and its rows are checked when it is read
             raise LoadError(f"Its adapter does not fit. {misfit(name, shape, like.shape)}")
-        self._set(stored or name, like, lambda: values)
+        self._set(stored or name, like._replace(shape=shape), lambda: values)
 
     def _add(self, module: str, factors: Factors, transposed: bool) -> None:
         stored, shape = self._find(f"{module}.weight"), factors.shape[:: -1 if transposed else 1]

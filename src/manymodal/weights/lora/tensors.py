@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -73,6 +73,17 @@ class Lora:
         if config.ensure_weight_tying and any(is_embedding(name) or common_name(name) == HEAD for name in touched):
             raise LoadError(f"It sets ensure_weight_tying, which is not supported. {MERGE_IT}")
         return cls(config, factors, whole)
+
+    def config_changes(self) -> dict[str, Any]:
+        """The sizes of its own embedding and classifier, which may not be the base's."""
+        changes: dict[str, Any] = {}
+        for name, values in self.whole.items():
+            if is_embedding(module := common_name(name).removesuffix(".weight")):
+                changes["vocab_size"] = len(values)
+            elif module in ("score", "classifier", "classifier.out_proj"):
+                labels = {str(index): f"LABEL_{index}" for index in range(len(values))}
+                changes |= {"id2label": labels, "label2id": None}
+        return changes
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()
