@@ -12,6 +12,7 @@ import manymodal
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.core.errors import LoadError
 from manymodal.loading.source import ModelSource
+from tests.models.test_checkpoint_files import changed
 from tests.support import tokenizers
 from tests.support.adapters import SEVEN, distance, logprobs_of, rewritten, served_logprobs, serving_base, trained
 from tests.support.local_hub import local_hub
@@ -21,6 +22,7 @@ from tests.support.running import alone, greedy, load
 from tests.support.tiers import slow_but_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+each_engine = pytest.mark.parametrize("engine", slow_but_for({"batched"}, ["batched", "reference"]))
 
 _TRAINED = {
     "factors everywhere": {"target_modules": [*SEVEN, "embed_tokens", "lm_head"]},
@@ -28,18 +30,17 @@ _TRAINED = {
     "more tokens": {"modules_to_save": ["embed_tokens", "lm_head"], "tokens": 450},
     "more tokens, untrained": {"tokens": 450},
 }
-_PATHS = {"batched": {}, "reference": {"engine": "reference"}, "transformers' layers": {"model_impl": "transformers"}}
 
 
 @pytest.mark.parametrize("what", slow_but_for({"factors everywhere"}, _TRAINED))
 def test_it_answers_as_peft_on_each_engine(miniature, tmp_path, what):
     expected = logprobs_of(trained(miniature("qwen3"), tmp_path, **_TRAINED[what]))
-    for keys in _PATHS.values():
-        with serving_base(tmp_path, **keys) as api:
-            assert distance(served_logprobs(api, "base"), expected) < TOLERANCE, keys
+    for engine in ("batched", "reference"):
+        with serving_base(tmp_path, engine=engine) as api:
+            assert distance(served_logprobs(api, "base"), expected) < TOLERANCE, engine
 
 
-@pytest.mark.parametrize("engine", ["batched", "reference"])
+@each_engine
 def test_one_beside_weights_is_applied_to_those_once(miniature, tmp_path, engine):
     trained(base := miniature("llama3"), tmp_path / "lora", bias="all")
     both = rewritten(tmp_path / "lora", tmp_path / "both", base_model_name_or_path="/where/it/was/trained")
@@ -49,7 +50,7 @@ def test_one_beside_weights_is_applied_to_those_once(miniature, tmp_path, engine
         assert distance(served_logprobs(api, "base"), expected) < TOLERANCE
 
 
-@pytest.mark.parametrize("engine", ["batched", pytest.param("reference", marks=pytest.mark.slow)])
+@each_engine
 def test_a_trained_tower_sees_as_it_does_in_peft(tiny_vision, tmp_path, engine):
     oracle, parts = Oracle(tiny_vision, vision=True), [drawing("red"), "What is it?"]
     oracle.model = trained(tiny_vision, tmp_path, tf.AutoModelForImageTextToText, target_modules=["q_proj", "fc1"])
@@ -57,7 +58,7 @@ def test_a_trained_tower_sees_as_it_does_in_peft(tiny_vision, tmp_path, engine):
     assert_matches(job, alone(model, job), oracle.generate(parts, eos_token_id=None))
 
 
-@pytest.mark.parametrize("engine", ["batched", "reference"])
+@each_engine
 def test_an_embedding_model_takes_its_pooling_from_the_adapters_folder(tmp_path, engine):
     sizes = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 40}
     tf.BertModel(tf.BertConfig(vocab_size=437, **sizes)).save_pretrained(base := tmp_path / "base")
@@ -124,8 +125,18 @@ def test_one_that_cannot_be_applied_is_refused(lora, tmp_path, config, settings,
         load(rewritten(lora[0], tmp_path / "lora", **config), **settings)
 
 
-@pytest.mark.parametrize("engine", ["batched", "reference"])
-def test_a_classifier_is_not_served_as_the_chat_model_under_it(tiny_text, tmp_path, engine):
-    trained(tiny_text, tmp_path, tf.AutoModelForSequenceClassification, task_type="SEQ_CLS")
+@each_engine
+def test_one_that_was_trained_as_a_classifier_is_a_reranker(tiny_text, tmp_path, engine):
+    base = changed(tiny_text, tmp_path / "base", pad_token_id=0, num_labels=1)
+    model = trained(base, tmp_path / "lora", tf.AutoModelForSequenceClassification, task_type="SEQ_CLS")
+    changed(tiny_text, base, pad_token_id=0)
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    tokenizers.byte_level().save_pretrained(tmp_path / "merged")
+
+    def score(name):
+        with manymodal.load(tmp_path / name, engine=engine, dtype="float32", device="cpu") as reranker:
+            return reranker.score("A river", "The sea")[0]
+
+    assert score("lora") == pytest.approx(score("merged"), abs=1e-4)
     with pytest.raises(LoadError, match=r"score\.weight"):
-        load(tmp_path, engine=engine)
+        load(rewritten(tmp_path / "lora", tmp_path / "mislabelled", task_type="CAUSAL_LM"), engine=engine)

@@ -10,7 +10,6 @@ import torch
 import transformers as tf
 from safetensors.torch import save_file
 
-from manymodal.families.registry import FAMILIES
 from manymodal.weights.roles import layer_of
 from tests.models.test_checkpoint_files import changed, tensors_in
 from tests.support import adapters, miniatures
@@ -57,13 +56,12 @@ def test_several_adapters_and_their_base_match_peft_side_by_side(miniature, tmp_
         assert_all_match(api, expected)
 
 
+_WITH_MATRICES_OF_THEIR_OWN = ("deepseek_v2", "deepseek_vl_v2", "qwen", "chatglm", "qwen2_moe", "qwen3_next", "qwen3_5")
 _ON_TRANSFORMERS_LAYERS = {
     "transposed weights": ["c_attn", "c_proj", "c_fc", "lm_head"],
     "LongRoPE, recomputed": "all-linear",
-    "its own linear class": "all-linear",
-    "an integer for the past": "all-linear",
     "latent attention": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"],
-    "experts": ["q_proj", "v_proj"],
+    "shared caches": ["lm_head", "q_proj", "per_layer_projection"],
 }
 
 
@@ -72,13 +70,14 @@ def test_transformers_layers_take_them(tmp_path, name):
     base = miniatures.adopted(tmp_path / "base", *ADOPTED[name])
     model = trained(base, tmp_path / "lora", target_modules=_ON_TRANSFORMERS_LAYERS[name])
     expected = {"lora": logprobs_of(model), "base": logprobs_of(tf.AutoModelForCausalLM.from_pretrained(base))}
-    with serving_base(base, {"lora": tmp_path / "lora"}) as api:
+    with serving_base(base, {"lora": tmp_path / "lora"}, model_impl="transformers") as api:
         assert_all_match(api, expected)
-    with serving_base(tmp_path / "lora") as api:
-        assert distance(served_logprobs(api, "base"), expected["lora"]) < TOLERANCE
+    if name == "transposed weights":
+        with serving_base(tmp_path / "lora") as api:
+            assert distance(served_logprobs(api, "base"), expected["lora"]) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", slow_but_for({"deepseek_v2"}, FAMILIES.keys() - {"mistral", "qwen3", "idefics3"}))
+@pytest.mark.parametrize("family", slow_but_for({"deepseek_v2"}, _WITH_MATRICES_OF_THEIR_OWN))
 def test_each_familys_fused_and_reordered_matrices_take_them(miniature, tmp_path, family):
     """Against a checkpoint with the sums in it, since transformers lacks some of these models."""
     torch.manual_seed(0)

@@ -1,5 +1,6 @@
 """Attaches LoRA adapters to the matrices of a loaded model, however those were fused and reordered."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import count
@@ -13,6 +14,9 @@ from manymodal.weights.lora.config import SERVE_IT_ALONE
 from manymodal.weights.lora.names import HEAD, common_name, is_embedding, misfit
 from manymodal.weights.lora.tensors import Factors
 from manymodal.weights.weight import StoredRows, Weight
+
+_NEVER_A_HEAD = re.compile(r"\.\d+\.|embed")  # a layer's matrix, or another table
+_OTHER_WAYS = f"{SERVE_IT_ALONE} Or try --model-impl transformers."
 
 
 @dataclass(eq=False)
@@ -98,13 +102,13 @@ class AdapterTable:
     def _tied_head(self, shape: tuple[int, int]) -> list[_Place]:
         """The embedding, if no other matrix could be the head. Adapters change its products and not its lookups."""
         alike = [name for name, places in self._places.items() if places[0].shape == shape]
-        heads = [name for name in alike if not any(part.isdigit() for part in name.split("."))]
+        heads = [name for name in alike if is_embedding(name) or not _NEVER_A_HEAD.search(name)]
         return self._places[heads[0]] if len(heads) == 1 and is_embedding(heads[0]) else []
 
 
 def _why_no_place(module: str, factors: Factors) -> LoadError:
     if "expert" in module:
-        return LoadError(f"It changes {module}, which runs among the stacked experts. {SERVE_IT_ALONE}")
+        return LoadError(f"It changes {module}, which runs among the stacked experts. {_OTHER_WAYS}")
     if module.endswith("kv_b_proj"):
-        return LoadError(f"It changes {module}, which is absorbed into latent attention. {SERVE_IT_ALONE}")
+        return LoadError(f"It changes {module}, which is absorbed into latent attention. {_OTHER_WAYS}")
     return misfit(module, factors.shape, None)

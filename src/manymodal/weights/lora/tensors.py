@@ -20,6 +20,7 @@ from manymodal.weights.lora.names import HEAD, common_name, is_embedding
 _PEFT_PREFIX = "base_model.model."
 # Trainers that save a state dict themselves leave the adapter's name, "default", in the keys.
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<half>[AB])(\.default)?(\.weight)?")
+_WRAPPED = re.compile(r"\.(base_layer|modules_to_save(\.default)?)\.")
 
 
 class Factors(NamedTuple):
@@ -59,8 +60,8 @@ class Lora:
                 halves[found["module"], bool(found["embedding"])][found["half"]] = tensor
             elif ".lora_" in name:
                 raise LoadError(f"It holds the tensor {name}, which is no part of plain LoRA. {MERGE_IT}")
-            else:
-                whole[name.replace(".base_layer.", ".")] = tensor
+            elif ".original_module." not in name:  # what one of modules_to_save has replaced
+                whole[_WRAPPED.sub(".", name)] = tensor
         if not halves:
             raise LoadError(f"{folder} holds no LoRA factors.")
         if config.modules_to_save and not whole:
