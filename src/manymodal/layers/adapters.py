@@ -10,7 +10,7 @@ import torch
 from manymodal.backends.ops import Backend, LowRank, Matrix
 from manymodal.core.adapter import Adapter
 from manymodal.core.errors import LoadError
-from manymodal.weights.lora.config import SERVE_IT_ALONE
+from manymodal.weights.lora import SERVE_IT_ALONE
 from manymodal.weights.lora.names import HEAD, common_name, is_embedding, misfit
 from manymodal.weights.lora.tensors import Factors
 from manymodal.weights.weight import StoredRows, Weight

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from manymodal.core.adapter import Adapter
 from manymodal.core.errors import LoadError
-from manymodal.weights.lora.config import SERVE_IT_ALONE
+from manymodal.weights.lora import SERVE_IT_ALONE
 from manymodal.weights.lora.names import HEAD, common_name, is_embedding, misfit
 from manymodal.weights.lora.tensors import Factors, Lora
 from manymodal.weights.roles import is_in_encoder

@@ -15,7 +15,8 @@ from manymodal.loading.config_overrides import overridden
 from manymodal.loading.hub import Origin
 from manymodal.loading.overlay import Overlay
 from manymodal.prompting.given_template import read_given_templates, template_file
-from manymodal.weights.lora.config import CONFIG_FILE, WEIGHT_FILES, LoraConfig
+from manymodal.weights.lora import CONFIG_FILE, WEIGHT_FILES
+from manymodal.weights.lora.config import LoraConfig
 
 
 @contextmanager

@@ -17,6 +17,18 @@ from typing import Any
 from manymodal.core.checkpoint import Checkpoint
 
 _PREFIX = "manymodal-overlay-"
+_FOLDERS: set[Path] = set()
+
+
+def _remove(folder: Path) -> None:
+    _FOLDERS.discard(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_overlays() -> None:
+    """For a process that is about to end without Python's own cleaning up."""
+    for folder in _FOLDERS.copy():
+        _remove(folder)
 
 
 def without_overlay_paths(message: str, model: str) -> str:
@@ -26,7 +38,8 @@ def without_overlay_paths(message: str, model: str) -> str:
 class Overlay(Checkpoint):
     def __init__(self, base: Checkpoint) -> None:
         super().__init__(Path(tempfile.mkdtemp(prefix=_PREFIX)), base.gguf)
-        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+        _FOLDERS.add(self.folder)
+        weakref.finalize(self, _remove, self.folder)
         self.base = base
         self._changes: dict[str, Path | bytes | None] = {}  # a link's target, a file's content, or nothing
         self.refresh()

@@ -15,7 +15,7 @@ from manymodal.prompting.template_sources import (
     template_sources,
     tokenizer_templates,
 )
-from manymodal.weights.lora.config import CONFIG_FILE
+from manymodal.weights.lora import CONFIG_FILE
 
 _VOCABULARY = re.compile(r"(tokenizer|tekken|vocab)\.json|vocab\.txt|.*\.(model|tiktoken)")
 _OF_A_TOKENIZER = re.compile(

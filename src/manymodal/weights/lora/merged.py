@@ -45,10 +45,10 @@ class MergedTensors:
         return self._readers[name]()
 
     def _find(self, name: str) -> str | None:
-        first, *others = self._stored.get(common_name(name)) or [None]
-        if others:
-            raise LoadError(f"Its adapter's {name} could be the base's {first} or {others[0]}.")
-        return first
+        found = self._stored[common_name(name)]
+        if len(found) > 1:
+            raise LoadError(f"Its adapter's {name} could be the base's {' or '.join(found)}.")
+        return found[0] if found else None
 
     def _current(self, name: str) -> tuple[TensorInfo, Callable[[], Values]]:
         if name in self.tensors:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,11 @@ from torch import Tensor
 from manymodal.core.errors import LoadError
 from manymodal.weights.formats.pytorch import PytorchFile
 from manymodal.weights.formats.safetensors import SafetensorsFile
-from manymodal.weights.lora.config import CONFIG_FILE, MERGE_IT, WEIGHT_FILES, LoraConfig
+from manymodal.weights.lora import CONFIG_FILE, MERGE_IT, WEIGHT_FILES
 from manymodal.weights.lora.names import HEAD, common_name, is_embedding
+
+if TYPE_CHECKING:
+    from manymodal.weights.lora.config import LoraConfig
 
 _PEFT_PREFIX = "base_model.model."
 # Trainers that save a state dict themselves leave the adapter's name, "default", in the keys.
@@ -46,12 +49,15 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True)
 class Lora:
-    config: LoraConfig
+    config: "LoraConfig"
     factors: Mapping[str, Factors]  # by module
     whole: Mapping[str, Tensor]  # the tensors that take the place of the base's, which may be mere copies of them
 
     @classmethod
     def read(cls, folder: Path) -> "Lora":
+        # Late, since the layers also run where pydantic is not installed.
+        from manymodal.weights.lora.config import LoraConfig
+
         config = LoraConfig.read(folder)
         halves: defaultdict[tuple[str, bool], dict[str, Tensor]] = defaultdict(dict)
         whole = {}
@@ -109,7 +115,7 @@ def _tensors(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _factors(config: LoraConfig, module: str, halves: Mapping[str, Tensor], of_embedding: bool) -> Factors:
+def _factors(config: "LoraConfig", module: str, halves: Mapping[str, Tensor], of_embedding: bool) -> Factors:
     if missing := {"A", "B"} - halves.keys():
         raise LoadError(f"It lacks the tensor {module}.lora_{missing.pop()}.")
     down, up, rank = halves["A"], halves["B"], config.rank(module)
