@@ -127,15 +127,14 @@ def _feeds_a_later_layer(module, inputs):
         hook.remove()
         return output + (inputs["input_ids"] == module.config.image_token_id)[..., None]
 
-    if "position_ids" in inputs:
+    if inputs.get("position_ids") is not None:
         hook = module.language_model.layers[1].register_forward_hook(add)
 
 
 def _mixes_pictures(module, inputs):
     if features := (inputs.get("mm_encoder_outputs") or {}).get("image"):
-        features.pooler_output = [
-            rows + features.pooler_output[0] * at for at, rows in enumerate(features.pooler_output)
-        ]
+        first, *others = features.pooler_output
+        features.pooler_output = [first, *(rows + first for rows in others)]
 
 
 @pytest.mark.parametrize(

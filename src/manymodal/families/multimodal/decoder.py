@@ -24,7 +24,8 @@ from manymodal.weights.store import Weights
 
 
 def _looking_ahead(layer: Layer) -> Layer:
-    assert isinstance(attention := layer.attention, SelfAttention)
+    attention = layer.attention
+    assert isinstance(attention, SelfAttention)
     return replace(layer, attention=replace(attention, spec=replace(attention.spec, bidirectional_media=True)))
 
 

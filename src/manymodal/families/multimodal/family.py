@@ -121,8 +121,7 @@ class MultimodalFamily(Family):
     def _probed(self) -> SpanPrompts:
         """Prompts are built before an engine is chosen, so this cannot wait for that."""
         processor, text = self._processor, self.tokenizer.encode(samples.TEXT)
-        is_framed = processor(samples.TEXT)["input_ids"][0].tolist() != text
-        speller = Speller(processor, self.tokenizer, self.controls, self._kinds, is_framed)
+        speller = Speller(processor, self.tokenizer, self.controls, self._kinds)
         speller, tried = samples.try_processor(speller, self._ask_about)
         prompts = SpanPrompts(speller, findings := probe(self._blueprint, tried, text), lambda: self.context_length)
         if findings.bidirectional_kinds:

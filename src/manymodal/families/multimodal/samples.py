@@ -55,8 +55,13 @@ def _sample(speller: Speller, media: Sequence[Medium], rendered: str, together: 
 
 
 def _fitted_to(speller: Speller, kind: str, ask: Ask) -> tuple[Speller, Sample]:
+    if not speller.processor.slot(kind):
+        raise CannotHonour("media that does not take the place of tokens")
     pair = _pair(speller.processor, kind)
-    if not (speller.processor.slot(kind) and (single := _sample(speller, pair[:1], *ask(pair[:1])))):
+    asked = ask(pair[:1])
+    if not (single := _sample(speller, pair[:1], *asked)) and kind == speller.kinds[0]:
+        single = _sample(speller := replace(speller, is_framed=False), pair[:1], *asked)
+    if not single:
         raise CannotHonour("a processor that does more to a prompt than widen its placeholders")
     try:
         asked = ask(pair)

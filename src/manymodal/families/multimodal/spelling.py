@@ -36,7 +36,7 @@ class Speller:
     tokenizer: Tokenizer
     controls: ControlTokens
     kinds: Sequence[str]
-    is_framed: bool  # the processor has its tokenizer add special tokens
+    is_framed: bool = True  # the processor has its tokenizer add special tokens
     # By kind, where one among several is treated otherwise than one alone, as LLaVA-OneVision's pictures are.
     companions: Mapping[str, Medium] = field(default_factory=dict)
     only_one: tuple[str, ...] = ()  # the kinds of which the processor refuses several

@@ -76,9 +76,8 @@ def _bidirectional_windows(theirs: Trace, ours: Trace, runs: Tensor) -> frozense
     for their_mask, our_mask in mask_pairs(theirs, ours):
         wanted, causal = _allowed(their_mask, len(runs)), _allowed(our_mask, len(runs))
         differs = not wanted.equal(causal)
-        if (differs and not wanted.equal(causal | ahead)) or looks_ahead.setdefault(
-            our_mask.window, differs
-        ) != differs:
+        is_like_its_group = looks_ahead.setdefault(our_mask.window, differs) == differs
+        if (differs and not wanted.equal(causal | ahead)) or not is_like_its_group:
             raise CannotHonour("media that changes what the tokens of text attend to")
     return frozenset(window for window, does in looks_ahead.items() if does)
 

@@ -1,4 +1,4 @@
-"""Reads a checkpoint into an empty module, with our matrices wherever it only multiplies by a weight or looks one up."""
+"""Reads a checkpoint into an empty module, with our matrices for the weights that it only multiplies or looks up."""
 
 import re
 from collections.abc import Mapping
