@@ -77,7 +77,7 @@ def test_the_commands_add_change_and_remove(tiny_text, loras, loads, monkeypatch
 
         assert command(api, "change", typed, "aliases=d", "pinned=true").exit_code == 0
         assert (api.chat(model="d")["model"], api.post(model="b").status_code) == ("d", 404)
-        assert loads.names == ["a", typed]
+        assert loads.names == ["a", typed, typed]  # its trial, and its first request
         assert command(api, "change", typed, "max_model_len=").stdout.endswith("is loaded.\n")
         assert api.sdk.models.retrieve("d").max_model_len == 512
 
@@ -85,7 +85,7 @@ def test_the_commands_add_change_and_remove(tiny_text, loras, loads, monkeypatch
             assert command(api, "add", f"x={loras[folder].folder}", "--adapter-of", "a", *more).exit_code == 0
             assert scores(api, "x") == expected(loras[folder].model)
         assert re.search(r"^x +adapter of a .* loaded", command(api, "models").stdout, re.MULTILINE)
-        assert loads.names == ["a", typed, typed]
+        assert loads.names == ["a", typed, typed, typed]
 
         assert [command(api, "remove", name).exit_code for name in (typed, "a", "x")] == [0, 0, 1]
         assert names(api) == [] and error_of(api.http.post("/tokenize", json={"prompt": "x"}), 404)
@@ -144,6 +144,7 @@ def test_a_bad_entry_changes_nothing_and_is_explained(tiny_text, loras, loads, t
         before, engine = states(api), api.catalog.find("a").model.engine
         for keys, status, cause in cases:
             assert cause in error_of(api.http.put("/admin/models/a", json=keys), status)["message"]
+        assert "zz" in error_of(api.http.put("/admin/models/c", json={"model": text, "kernels": "zz"}))["message"]
         dora = copy(sql, "dora", "adapter_config.json", changed(use_dora=True))
         for path, cause in ((dora, "DoRA"), (stranger, "layers.9"), (text, "adapter_config.json")):
             assert cause in error_of(api.http.put("/admin/adapters/sql", json={"path": path}))["message"]
@@ -201,7 +202,7 @@ def test_a_reload_follows_the_file_and_keeps_what_else_was_added(tiny_text, lora
             "needs_restart": ["port"],
         }
         assert (after := names(api)) == ["same", "x", "changed", "new", "extra"]
-        assert (loads.names[3:], api.sdk.models.retrieve("new").max_model_len) == (["changed", "new"], 99)
+        assert (loads.names[4:], api.sdk.models.retrieve("new").max_model_len) == (["changed", "new"], 99)
 
         whole = config.read_text()
         for text, cause in (("", "Name a model"), (whole[:-9], "not valid YAML"), (whole + "  - ./abs", "./abs")):

@@ -120,13 +120,15 @@ class DownloadMeter:
         self._models = frozenset([model])
 
     def watch(self, work: Callable[[], T]) -> T:
-        """A download that it begins counts as going on until it returns."""
+        """A download that it begins, or that has only just ended, counts as going on until it returns."""
         with ExitStack() as holds:
 
             def follow(model: str) -> None:
                 self._models |= {model}
                 holds.enter_context(_held(model))
 
+            for model in self._models:
+                follow(model)
             holds.callback(_WATCHER.reset, _WATCHER.set(follow))
             return work()
 

@@ -1,6 +1,6 @@
 """Takes a catalog that is serving from one list of entries to another, all at once or not at all.
 
-What is new is first read and checked, which may mean a download. It is then loaded beside the old where it is needed
+What is new is first read and checked, which may mean a download. It is then loaded beside the old, if it is on disk
 and there is room. Only then do the names switch. What can be loaded only in the old one's place is loaded after that,
 and if that fails the names switch back, taking with them the requests that came meanwhile.
 """
@@ -139,17 +139,15 @@ class Change:
         """Returns those that are needed, but for which the old ones must first make way."""
         catalog, later = self._catalog, list[Hosted]()
         for listing in sorted(listings, key=lambda listing: not listing.entry.pinned):
-            model, entry, adapters = listing
+            model, entry, _ = listing
             is_needed = self._is_needed(entry)
-            # Only a load shows that an adapter fits its base, or that a model can stand in for one that worked.
-            is_tried = bool(adapters) or any(hosted.name == model.name for hosted in catalog)
             new = [hosted for hosted in listing.served if hosted not in served]
-            for hosted in new if model.plan and (is_needed or entry.preload or is_tried) else ():
+            for hosted in new if model.plan else ():
                 if catalog.residency.has_room_for(hosted) or (is_needed and (model.model or model in served)):
                     with self._pending(hosted):
                         await catalog.load(hosted)
                 elif is_needed:
                     later.append(hosted)
             if model in new and not (is_needed or entry.preload):
-                await catalog.unload(model)
+                await catalog.unload(model)  # it was loaded only because some faults show no sooner
         return later

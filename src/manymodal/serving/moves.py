@@ -85,7 +85,7 @@ class Moves:
         assert hosted.plan
         plan, start = hosted.plan._replace(footprint=hosted.footprint), time.monotonic()
         try:
-            hosted.model = model = await hosted.in_background(lambda: hosted.source.load(plan)).result()
+            hosted.model = model = await Work(lambda: hosted.source.load(plan)).result()
         except LoadError as error:
             await Work(hardware.release_memory).result()
             fail(hosted, error)

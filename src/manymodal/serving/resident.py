@@ -58,7 +58,7 @@ class Resident(ABC):
 
     @property
     def download(self) -> Download | None:
-        return self._meter.read() if self.state in ("unloaded", "loading") else None
+        return self._meter.read() if self.state == "unloaded" else None
 
     def refuse_waiters(self, error: Exception) -> None:
         for waiter in self.waiters:
