@@ -121,10 +121,17 @@ def test_refusals_name_the_cause(api, fields, reason):
     assert reason in error["message"] and error["param"] == next(iter(fields))
 
 
+def test_a_number_that_json_cannot_send_back_is_refused(api):
+    body = '{"model": "rerank", "query": "a", "documents": [{"text": "b", "year": NaN}]}'
+    assert "NaN" in error_of(api.http.post("/rerank", content=body))["message"]
+
+
 def test_an_embedding_model_scores_by_cosine_and_the_wrong_model_names_the_right_ones(api):
     texts = [QUERY, *DOCUMENTS[:2]]
     query, *vectors = (np.array(item.embedding) for item in api.sdk.embeddings.create(model="embed", input=texts).data)
     np.testing.assert_allclose(scored(api, model="embed", text_1=QUERY, text_2=texts[1:]), vectors @ query, atol=1e-6)
+    cut = scored(api, model="embed", text_1=QUERY, text_2=LONG, max_tokens_per_doc=2, max_tokens_per_query=3)
+    assert cut == scored(api, model="embed", text_1="How many people", text_2="one two")
     for fields in ({"text_1": ["a", "b"], "text_2": ["a"] * 3}, {"text_1": "a", "documents": "b"}, {}):
         error_of(api.http.post("/v1/score", json={"model": "rerank", **fields}))
 

@@ -39,8 +39,6 @@ class ScoreRequest:
         given = {
             "instruction": self.instruction,
             "chat_template_kwargs": self.template_variables,
-            "max_tokens_per_query": self.max_tokens_per_query,
-            "max_tokens_per_doc": self.max_tokens_per_doc,
             "normalize": self.activation == "sigmoid",
         }
         return [name for name, value in given.items() if value]

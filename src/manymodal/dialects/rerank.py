@@ -60,6 +60,15 @@ def _ranked_text(document: Any, fields: Sequence[str], where: str) -> str:
     return "\n".join(f"{key}: {text}" if len(fields) > 1 else text for key, text in texts.items())
 
 
+def _check_finite(documents: Any) -> None:
+    """Their other keys go back in the reply, which is strict JSON."""
+    try:
+        json.dumps([item for item in _listed(documents, "documents") if isinstance(item, dict)], allow_nan=False)
+    except ValueError:
+        reason = "A document holds NaN or infinity, which cannot be sent back. Set return_documents to false."
+        raise InvalidRequest(reason, "documents") from None
+
+
 class _ScoringBody(TruncationFields, Body):
     model_config = ConfigDict(extra="allow")
 
@@ -113,6 +122,8 @@ class RerankBody(_ScoringBody):
             texts = [_ranked_text(document, fields, f"documents[{index}]") for index, document in given]
         else:
             texts = _texts_of(self.documents, "documents")
+        if self.return_documents is not False:
+            _check_finite(self.documents)
         return self._request("rerank", [query], texts, ("query", "documents"))
 
 

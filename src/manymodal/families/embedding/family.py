@@ -63,9 +63,26 @@ class EmbeddingFamily(PoolingFamily[EmbeddingRequest | ScoreRequest, Embedded | 
             return self._prompt_for(request, [f"input[{index}]" for index in range(len(request.inputs))], "input")
         if option := next(iter(request.options_for_rerankers()), None):
             raise Unsupported(f"This is an embedding model, and only a reranker honours '{option}'.", option)
-        texts = EmbeddingRequest([*request.queries, *request.documents], None, request.truncation, normalize=True)
-        prompt = self._prompt_for(texts, [*request.query_places, *request.document_places], request.fields[1])
-        return replace(prompt, queries=len(request.queries))
+        queries = self._one_side(request, request.queries, request.query_places, 0, request.max_tokens_per_query)
+        documents = self._one_side(request, request.documents, request.document_places, 1, request.max_tokens_per_doc)
+        return replace(
+            queries,
+            token_ids=[*queries.token_ids, *documents.token_ids],
+            notices=(*queries.notices, *documents.notices),
+            lengths=[*queries.lengths, *documents.lengths],
+            queries=len(request.queries),
+        )
+
+    def _one_side(
+        self, request: ScoreRequest, texts: Sequence[str], places: Sequence[str], field: int, most: int | None
+    ) -> EmbeddingPrompt:
+        """`most` counts a text's own tokens."""
+        truncation, kept = self._cut_for(request.truncation)
+        if most and (framed := most + sum(self._frame(is_text=True, framed=True))) <= kept:
+            truncation = Truncation(framed, request.side)
+        return self._prompt_for(
+            EmbeddingRequest(texts, None, truncation, normalize=True), places, request.fields[field]
+        )
 
     async def build_streaming_iter(
         self, engine: Engine, prompt: EmbeddingPrompt, sampling: Sampling
