@@ -128,9 +128,6 @@ def llava(folder, template=tokenizers.WITH_IMAGES):
     return _save_random(tf.AutoModelForImageTextToText, config, folder)
 
 
-qwen2_5_vl = published.qwen2_5_vl
-
-
 def of_type(model_type, folder):
     if model_type in published.MAKERS:
         return published.MAKERS[model_type](folder)
