@@ -13,6 +13,7 @@ from functools import partial
 import pytest
 import torch
 from torch import Tensor
+from torch._C._functorch import get_unwrapped, is_batchedtensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime.interpreter import InterpretedFunction
@@ -32,9 +33,15 @@ def _tensors(tree):
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.layout == torch.strided]
 
 
+def _storage(x):
+    while is_batchedtensor(x):  # transformers makes some masks under vmap
+        x = get_unwrapped(x)
+    return x.untyped_storage()
+
+
 def _place(x):
     with torch._C.DisableTorchFunction():
-        return getattr(x.untyped_storage(), "gpu", _HOST)
+        return getattr(_storage(x), "gpu", _HOST)
 
 
 def _is_device(x):
@@ -79,7 +86,7 @@ class EmulatedGpu(StandInGpu):
                         old.copy_(new)
 
     def claim(self, x, gpu):
-        if hasattr(storage := x.untyped_storage(), "gpu") or x.is_meta:
+        if hasattr(storage := _storage(x), "gpu") or x.is_meta:
             return
         if self.used[gpu] + (size := storage.nbytes()) > self.capacity:
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")

@@ -50,7 +50,7 @@ def test_layers_with_windows(on_gpu, miniature, enforce_eager):
     assert_answers_as_transformers(model, folder)
 
 
-@pytest.mark.parametrize("name", ["sinks", "chunks", "shared caches", "latent attention", "LongRoPE, recomputed"])
+@pytest.mark.parametrize("name", ["sinks", "Mamba-2", "shared caches", "latent attention", "LongRoPE, recomputed"])
 def test_transformers_layers(on_gpu, tmp_path, name):
     model = on_gpu(folder := miniatures.adopted(tmp_path, *ADOPTED[name]))
     assert "layers from transformers" in model.engine.description

@@ -28,11 +28,16 @@ def shift_experts(route):
     return wrong
 
 
+def lose_states(delta_net):
+    return lambda source, gates, spec, states, *rest: delta_net(source, gates, spec, states.clone(), *rest)
+
+
 FAULTS = {
     "compiling": ("llama", operations, "write_cache", lambda sound: fail_to_compile, "PTX assembly aborted"),
     "prefill": ("llama", operations, "attend_prefill", misread_pages, "Attend into"),
     "latent decode": ("deepseek_v2", latent, "attend_decode", misread_pages, "AttendLatent into"),
     "routing": ("deepseek_v2", operations, "route", shift_experts, "Experts into"),
+    "states": ("qwen3_next", operations, "delta_net", lose_states, "the state after GatedDeltaNet"),
     "adapters": ("llama", adapters, "add_low_rank", lambda sound: lambda *given: None, "a product with adapters"),
     "masks": ("llama", backend, "ban_tokens", lambda sound: lambda *given: None, "sampling gives"),
 }
