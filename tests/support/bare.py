@@ -34,7 +34,6 @@ from manymodal.weights.formats.file import TensorInfo
 from manymodal.weights.store import Weights
 from tests.support.layouts import tensors_of
 
-
 # The decoder, the tower and where the tower's weights are.
 _QWEN_VL = {
     "qwen2_vl": (Qwen2Vl, Qwen2VlEncoder, "visual"),

@@ -76,8 +76,9 @@ def test_a_model(architecture, name):
     assert_model_compiles(name, architecture, torch.bfloat16)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-@on_each_chip
+@pytest.mark.parametrize(  # float32 needs the most shared memory, and sm_89 has the least.
+    ("architecture", "dtype"), [(80, torch.float16), (89, torch.float32), (90, torch.float16)], ids=_chip_or_name
+)
 def test_the_other_dtypes(architecture, dtype):
     assert_model_compiles("DeepSeek-V2-Lite", architecture, dtype)
 

@@ -9,7 +9,7 @@ import manymodal
 from manymodal import Model
 from manymodal.core.request import RawPrompt
 from manymodal.loading import chat
-from tests.support import miniatures
+from tests.support import miniatures, multimodal
 from tests.support.adopted import ADOPTED
 from tests.support.cases import ALL, assert_cases_pass, suite_of
 from tests.support.clips import wav
@@ -55,6 +55,14 @@ def test_transformers_layers(on_gpu, tmp_path, name):
     model = on_gpu(folder := miniatures.adopted(tmp_path, *ADOPTED[name]))
     assert "layers from transformers" in model.engine.description
     assert_answers_as_transformers(model, folder)
+
+
+def test_a_picture_whose_tokens_see_each_other_on_transformers_layers(on_gpu, tmp_path):
+    folder, turns = multimodal.make("gemma4", tmp_path), [[drawing("red", size=(120, 70)), "What is it?"]]
+    model = on_gpu(folder)
+    assert "kernels cuda, layers from transformers" in model.engine.description
+    job = greedy(model, multimodal.chat_of(turns), max_tokens=2)
+    assert_matches(job, alone(model, job), multimodal.WholePromptOracle(folder).generate(turns, 2))
 
 
 def test_layers_spread_over_two_gpus(on_gpu, emulated, miniature, monkeypatch):

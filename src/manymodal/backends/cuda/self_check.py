@@ -105,7 +105,10 @@ def _check_operation(op: Operation, run: Run, step: Step, plain: PlainBackend) -
     base = None if isinstance(op, KeepLogitRows | SigmoidGate) else inputs.get(op.target)
     check_agreement(what, found, expected, _precision(op, plain.dtype), base)
     if isinstance(op, GatedDeltaNet) and isinstance(twin_op, GatedDeltaNet):
-        check_agreement(f"the state after {what}", op.states, twin_op.states, plain.dtype)
+        # The convolution's inputs are judged apart, since their size would hide a fault in the memory.
+        recent_inputs = [(op.spec.shape.taps - 1) * op.spec.shape.qkv_width]
+        for ours, theirs in zip(*(each.states.tensor_split(recent_inputs, 1) for each in (op, twin_op)), strict=True):
+            check_agreement(f"the state after {what}", ours, theirs, plain.dtype)
 
 
 def check_matrix(matrix: PackedMatrix, dtype: torch.dtype) -> None:
