@@ -1,13 +1,17 @@
 """An entry's hf_overrides, tokenizer and chat_template."""
 
 import json
+import os
+import shutil
 
 import pytest
 import transformers as tf
 
 from manymodal.config.settings import ModelEntry, Settings
+from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
 from manymodal.loading.config_overrides import overridden
+from manymodal.loading.overlay import Overlay
 from manymodal.loading.source import ModelSource
 from tests.models.test_checkpoint_files import changed
 from tests.support import miniatures, tokenizers
@@ -138,3 +142,13 @@ def test_a_tokenizer_with_no_template_leaves_the_models_and_one_that_cannot_serv
     assert prompt_of(tiny_text, tokenizer=str(tmp_path)) == prompt_of(tiny_text)
     with pytest.raises(LoadError, match="but the model has 100"):
         source(tiny_text, tokenizer=str(tmp_path), hf_overrides={"vocab_size": 100}).load_family()
+
+
+def test_a_dead_daemons_temporary_folder_is_removed_and_a_live_ones_is_kept(tiny_text, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    live = Overlay(Checkpoint(tiny_text))
+    dead = shutil.copytree(live.folder, f"{live.folder}dead", symlinks=True)
+    for folder in (live.folder, dead):
+        os.utime(folder, (0, 0))
+    new = Overlay(Checkpoint(tiny_text))
+    assert set(tmp_path.iterdir()) == {live.folder, new.folder} and new.config == live.config

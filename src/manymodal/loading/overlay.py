@@ -3,11 +3,13 @@
 transformers and vLLM read a model only from one folder. So they are given a temporary one, of links and small files.
 """
 
+import fcntl
 import json
 import os
 import re
 import shutil
 import tempfile
+import time
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -17,18 +19,33 @@ from typing import Any
 from manymodal.core.checkpoint import Checkpoint
 
 _PREFIX = "manymodal-overlay-"
-_FOLDERS: set[Path] = set()
+_SECONDS_TO_TAKE_A_LOCK = 60
 
 
-def _remove(folder: Path) -> None:
-    _FOLDERS.discard(folder)
+def _locked(folder: Path) -> int:
+    """A descriptor, whose lock says that the folder is in use. Raises if it is so already."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _remove(folder: Path, lock: int | None) -> None:
     shutil.rmtree(folder, ignore_errors=True)
+    if lock is not None:
+        os.close(lock)
 
 
-def remove_overlays() -> None:
-    """For a process that is about to end without Python's own cleaning up."""
-    for folder in _FOLDERS.copy():
-        _remove(folder)
+def _remove_abandoned() -> None:
+    """A daemon ends by a signal, which leaves its folders behind."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            status = folder.lstat()
+            if status.st_uid == os.getuid() and time.time() - status.st_mtime > _SECONDS_TO_TAKE_A_LOCK:
+                _remove(folder, _locked(folder))
 
 
 def without_overlay_paths(message: str, model: str) -> str:
@@ -38,8 +55,11 @@ def without_overlay_paths(message: str, model: str) -> str:
 class Overlay(Checkpoint):
     def __init__(self, base: Checkpoint) -> None:
         super().__init__(Path(tempfile.mkdtemp(prefix=_PREFIX)), base.gguf)
-        _FOLDERS.add(self.folder)
-        weakref.finalize(self, _remove, self.folder)
+        lock = None
+        with suppress(OSError):  # where there are no locks, no folder is taken for abandoned either
+            lock = _locked(self.folder)
+        weakref.finalize(self, _remove, self.folder, lock)
+        _remove_abandoned()
         self.base = base
         self._changes: dict[str, Path | bytes | None] = {}  # a link's target, a file's content, or nothing
         self.refresh()
