@@ -42,7 +42,7 @@ def assert_all_match(api, expected):
 @pytest.mark.parametrize(
     ("kind", "keys"),
     [
-        ("qwen3", {}),
+        ("qwen3", {"hf_overrides": {"use_cache": True}}),
         pytest.param("llama3", {"kernels": "plain"}, marks=pytest.mark.slow),
         pytest.param("qwen3", {"model_impl": "transformers"}, marks=pytest.mark.slow),
     ],

@@ -34,12 +34,14 @@ class Weights:
         self.claimed: set[str] = set()  # the names that have been asked for
         self.required: Collection[str] = ()  # an adapter's tensors that the base lacks, which must all be claimed
         self._coded = {name for name, info in self.stored.items() if info.coding}
+        self._checkpoint: Checkpoint | None = None  # its folder may last only as long as it does
         self._prefix = ""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Weights":
         """With its adapter merged in, if it has one."""
         weights = cls._of_files(checkpoint)
+        weights._checkpoint = checkpoint
         if checkpoint.adapter and not weights.unreadable:
             merged = MergedTensors(Lora.read(checkpoint.adapter), dict(weights._file_of), checkpoint.model_type)
             weights.required = merged.tensors.keys() - weights.stored.keys()
