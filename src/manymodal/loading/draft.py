@@ -100,8 +100,10 @@ class DraftLoader:
 
     def _family_of(self, checkpoint: Checkpoint) -> Family:
         kind = family_for(checkpoint)
-        if not issubclass(kind, Family) or kind.describe(checkpoint, None).input_kinds != ("text",):
-            raise LoadError("A draft model must read and write only text, even for a model that takes media.")
+        if not issubclass(kind, Family):
+            raise LoadError("It is not a model that continues text.")
+        if kind.describe(checkpoint, None).input_kinds != ("text",):
+            raise LoadError("It takes media. A draft model reads only text, even for a model that takes more.")
         family = kind(checkpoint, FamilyOptions())
         _check_vocabulary(family.tokenizer, self._served.tokenizer)
         return family
