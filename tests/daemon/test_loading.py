@@ -130,7 +130,7 @@ def test_only_the_files_needed_are_downloaded(tiny_text, tmp_path, monkeypatch):
     needed = {path.name for path in tiny_text.iterdir()}
     extras = {"pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "trainer_state.json", "modeling.py"}
 
-    def download(model, revision, token, local_files_only, **patterns):
+    def download(model, revision, token, local_files_only, tqdm_class, **patterns):
         for name in filter_repo_objects(needed | extras, **patterns):
             assert name in needed
             shutil.copy(tiny_text / name, tmp_path)
