@@ -36,6 +36,7 @@ SECTIONS = {
     "bits": Section(bits.measure, bits.report),
     "quality": Section(quality.measure, quality.report, rounds=1),
     "speculation": Section(speculation.measure, speculation.report),
+    "draft-model": Section(speculation.measure_draft_model, speculation.report_draft_model),
     "adapters": Section(adapters.measure, adapters.report),
     "families": Section(families.measure, families.report),
     "model-impl": Section(model_impl.measure, model_impl.report),

@@ -107,8 +107,8 @@ def test_a_model_made_for_another_job(folder):
 
 
 def test_insisting_on_batched_names_what_it_lacks(tmp_path):
-    with pytest.raises(LoadError, match=r"conv layers.*--engine auto or reference"):
-        load(miniatures.adopted(tmp_path, "lfm2", {"layer_types": ["conv", "full_attention"]}), engine="batched")
+    with pytest.raises(LoadError, match=r"attention interface.*--engine auto or reference"):
+        load(miniatures.adopted(tmp_path, "bloom", {}), engine="batched")
 
 
 def test_the_context_is_bounded_by_the_model_and_by_the_cache(tiny_text):
