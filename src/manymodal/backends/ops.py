@@ -113,7 +113,10 @@ class DeltaShape:
 
     @property
     def cache_spec(self) -> CacheSpec:
-        """The convolution's last inputs, [taps - 1, qkv], and then [value heads, key size, value size]."""
+        """The convolution's last inputs, [taps - 1, qkv], and then [value heads, key size, value size].
+
+        The native kernels keep each head's values in an order of their own.
+        """
         return CacheSpec(state_size=(self.taps - 1) * self.qkv_width + self.key_size * self.value_width)
 
 

@@ -103,7 +103,7 @@ class CpuBackend(Backend):
         return KVCache(keys, keys if spec.latent else untouched(keys.shape, keys.dtype))
 
     def state_cache(self, spec: CacheSpec, count: int, layer: int | None = None) -> Tensor:
-        return untouched((count, spec.state_size), torch.float32)
+        return untouched((count, spec.state_size), torch.float32, huge_pages=True)  # a state is written whole
 
     def program(self, max_rows: int) -> Program:
         return CpuProgram(self.kernels, max_rows)

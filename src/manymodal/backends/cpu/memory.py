@@ -20,9 +20,10 @@ def _map(size: int, advice: str) -> Tensor:
     return torch.frombuffer(region, dtype=torch.uint8)
 
 
-def untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Zeros that take memory a small page at a time, as they are written."""
-    return _map(math.prod(shape) * dtype.itemsize, "MADV_NOHUGEPAGE").view(dtype).view(shape)
+def untouched(shape: tuple[int, ...], dtype: torch.dtype, *, huge_pages: bool = False) -> Tensor:
+    """Zeros that take memory a page at a time, as they are written."""
+    advice = "MADV_HUGEPAGE" if huge_pages else "MADV_NOHUGEPAGE"
+    return _map(math.prod(shape) * dtype.itemsize, advice).view(dtype).view(shape)
 
 
 def trim_heap() -> None:
