@@ -1,26 +1,24 @@
 """The architectures that people serve, through a real server, against transformers."""
 
 import re
+import runpy
 import subprocess
 import sys
 import threading
+from importlib.util import find_spec
 
 import pytest
 
 from tests.daemon.test_command_line import SERVE, daemon
 from tests.support.outside import shared
 
-TEXT_WITH_NO_RECURRENT_LAYERS = """
-    llama llama4_text mistral mistral_no_window ministral3 mixtral qwen2 qwen2_moe qwen3 qwen3_moe gemma2 gemma3_text
-    gemma4_text gemma4_text_moe phi3 granite olmo2 olmo3 smollm3 glm4 glm4_moe deepseek_v2 deepseek_v3 gpt_oss cohere2
-    starcoder2 gpt2 nemotron
-"""
-
 
 @pytest.mark.slow
-def test_every_text_architecture_matches_on_the_batched_engine(tmp_path):
+def test_every_architecture_matches_on_the_batched_engine(tmp_path):
+    known = runpy.run_path(str(shared("architectures.py")))["ARCHITECTURES"]
+    names = [name for name in known if name != "mistral3" or find_spec("torchvision")]  # which its oracle needs
+
     def run(command, *options):
-        names = TEXT_WITH_NO_RECURRENT_LAYERS.split()
         words = [sys.executable, shared("architectures.py"), command, tmp_path, *names, *options]
         result = subprocess.run(words, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
