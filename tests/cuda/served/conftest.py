@@ -1,3 +1,4 @@
+import bitsandbytes  # noqa: F401  it must not find the emulated GPU as it is imported
 import pytest
 
 from manymodal.backends.cuda.backend import CudaBackend

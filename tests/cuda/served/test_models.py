@@ -1,6 +1,5 @@
 """Every kind of model, loaded onto the GPU as a user's is."""
 
-import bitsandbytes  # noqa: F401  it must not find the emulated GPU as it is imported
 import numpy as np
 import pytest
 import torch

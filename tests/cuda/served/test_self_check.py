@@ -5,6 +5,7 @@ import torch
 
 from manymodal.backends.cuda import adapters, backend, latent, matrices, operations, runtime
 from manymodal.core.errors import LoadError
+from manymodal.loading import chat
 from tests.cuda.served.test_models import assert_answers_as_transformers
 from tests.cuda.served.test_quantized import wide
 from tests.support.quantized import awq, quantized_copy
@@ -84,6 +85,13 @@ def test_an_int8_cache_is_checked_outside_programs_too(on_gpu, tiny_text, monkey
     for model_impl in ("auto", "transformers"):
         with pytest.raises(LoadError, match="Attend into"):
             on_gpu(tiny_text, kv_cache_dtype="int8", model_impl=model_impl)
+
+
+def test_sound_kernels_pass_it_on_layers_that_are_spread_over_two_gpus(on_gpu, emulated, miniature, monkeypatch):
+    emulated.count = 2
+    monkeypatch.setattr(chat, "place_layers", lambda rest, layers, room: (0, [1, 0]))
+    assert "kernels cuda," in on_gpu(miniature("qwen3_next")).engine.description
+    assert torch.cuda.memory_reserved(1)
 
 
 def test_kernels_cuda_makes_that_an_error(on_gpu, tiny_text, monkeypatch):

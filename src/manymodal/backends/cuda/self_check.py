@@ -99,7 +99,7 @@ def _check_operation(op: Operation, run: Run, step: Step, plain: PlainBackend) -
     inputs = {name: run.buffers.peek(name)[:rows] for name in op.reads()}
     with on_device(op.device):
         op.launch(run)
-    twin_op.add_to(twin := plain.program(rows))
+    twin_op.add_to(twin := replace(plain, device=op.device).program(rows))
     found, expected = run.buffers.peek(op.target)[:rows], twin.run({k: x.clone() for k, x in inputs.items()}, step)
     what = f"{type(op).__name__} into '{op.target}', in a step of {rows} rows,"
     base = None if isinstance(op, KeepLogitRows | SigmoidGate) else inputs.get(op.target)
