@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs the project in the current folder into a new virtual environment: install.sh FOLDER [EXTRAS]
-# torch comes from TORCH_INDEX, or from PyTorch's index for CUDA_VERSION, or else from PyPI.
+# torch and torchvision come from TORCH_INDEX, or from PyTorch's index for CUDA_VERSION, or else from PyPI.
 set -eu
 refuse() {
   echo "Error: $*" >&2
@@ -22,9 +22,11 @@ case "${2:-}" in
   *) constraints=constraints.txt ;;
 esac
 if [ -n "${TORCH_INDEX:-}" ]; then
-  $pip -c "$constraints" --no-deps --index-url "$TORCH_INDEX" torch ||
-    refuse "$(grep ^torch== "$constraints" || echo torch) cannot be installed from $TORCH_INDEX."
+  $pip -c "$constraints" --no-deps --index-url "$TORCH_INDEX" torch torchvision ||
+    refuse "$(grep ^torch== "$constraints" || echo torch) and its torchvision cannot be installed from $TORCH_INDEX."
 fi
-$pip -c "$constraints" ".${2:+[$2]}"
+$pip -c "$constraints" ".[torchvision${2:+,$2}]"
 # Without a compiler the install would succeed with the slow kernels, which an image must not.
 "$1/bin/python" -c "import manymodal.backends.cpu.backend"
+# A torchvision that was built for another torch installs too, and fails only here.
+"$1/bin/python" -c "import torchvision"

@@ -193,8 +193,8 @@ def run_the_install_script(folder, cuda, extras):
 @pytest.mark.parametrize(
     ("cuda", "extras", "status", "expected"),
     [
-        ("12.6", "ray", 0, b"--index-url https://download.pytorch.org/whl/cu126 torch"),
-        ("", "vllm", 0, b".[vllm]"),
+        ("12.6", "ray", 0, b"--index-url https://download.pytorch.org/whl/cu126 torch torchvision"),
+        ("", "vllm", 0, b".[torchvision,vllm]"),
         ("12.9", "ray,vllm", 1, b"vLLM on PyPI is built for CUDA 13"),
         ("cu126", "", 1, b"such as 12.6, not 'cu126'"),
     ],

@@ -110,6 +110,19 @@ def test_a_clip_that_the_processor_would_cut_is_refused(folder_of):
         greedy(model, chat_of(HEARING[1]))
 
 
+@pytest.mark.slow
+def test_voxtral_hears_each_window_of_a_long_clip(tmp_path):
+    model, clip = load(folder := multimodal.voxtral(tmp_path), engine="batched"), noise(31)
+    ids = [1, 3, 25, *[24] * 750, *(100 + byte for byte in b"[AUDIO]?"), 4, 100 + ord("!"), 2, 3, 100 + ord("?"), 4]
+    padded = tf.WhisperFeatureExtractor(feature_size=16)(clip, sampling_rate=16_000, max_length=960_000)
+    windows = torch.stack(torch.tensor(padded.input_features[0]).split(3000, dim=1))
+    with torch.inference_mode():
+        theirs = tf.VoxtralForConditionalGeneration.from_pretrained(folder)(torch.tensor([ids]), windows)
+    score, token = theirs.logits[0, -1].log_softmax(-1).max(-1)
+    job = greedy(model, chat_of([[clip, "[AUDIO]?"], ["! "], ["?"]]), 1)
+    assert_matches(job, alone(model, job), (ids, [int(token)], [float(score)]))
+
+
 def test_a_prefix_that_sees_itself_stays_on_reference(folder_of, caplog):
     model = load(folder := folder_of("paligemma"))
     assert model.engine.name == "reference" and "the batched one does not support" in caplog.text

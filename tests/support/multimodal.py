@@ -72,6 +72,7 @@ KINDS = {
     "gemma4": Kind(
         {
             "text_config": _WINDOWED
+            | {"num_hidden_layers": 4, "layer_types": _WINDOWED["layer_types"] * 2, "num_kv_shared_layers": 2}
             | {"global_head_dim": 32, "use_bidirectional_attention": "vision"}
             | {"vocab_size_per_layer_input": miniatures.VOCABULARY, "hidden_size_per_layer_input": 8},
             "vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 630},
@@ -129,6 +130,28 @@ def write_processor(model_type, folder):
 def make(model_type, folder):
     config = tf.AutoConfig.from_pretrained(write_processor(model_type, folder))
     return miniatures._save_random(_auto_class(model_type), config, folder)
+
+
+def voxtral(folder):
+    """As published, with a tekken.json and no chat template."""
+    named = {0: "<unk>", 1: "<s>", 2: "</s>", 3: "[INST]", 4: "[/INST]", 11: "<pad>", 17: "[SYSTEM_PROMPT]"}
+    named |= {18: "[/SYSTEM_PROMPT]", 24: "[AUDIO]", 25: "[BEGIN_AUDIO]"}
+    specials = [{"rank": i, "token_str": named.get(i, f"<SPECIAL_{i}>"), "is_control": True} for i in range(100)]
+    vocabulary = [
+        {"rank": i, "token_bytes": base64.b64encode(bytes([i])).decode(), "token_str": None} for i in range(256)
+    ]
+    sizes = {"default_vocab_size": 356, "default_num_special_tokens": 100, "num_vocab_tokens": 256}
+    tekken = {
+        "config": {"pattern": r"\S+|\s+", "version": "v7", **sizes},
+        "vocab": vocabulary,
+        "special_tokens": specials,
+    }
+    (folder / "tekken.json").write_text(json.dumps(tekken))
+    tf.WhisperFeatureExtractor(feature_size=16).save_pretrained(folder)
+    tower = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text = _TEXT | {"max_position_embeddings": 2048, "head_dim": 12}
+    config = tf.VoxtralConfig(audio_config=tower | {"num_mel_bins": 16}, text_config=text, audio_token_id=24)
+    return miniatures._save_random(tf.AutoModelForMultimodalLM, config, folder)
 
 
 def noise(seconds):

@@ -22,6 +22,7 @@ from manymodal.families.gemma3 import Gemma3Family
 from manymodal.families.llama import LlamaFamily, Qwen2Family
 from manymodal.families.multimodal.family import MultimodalFamily
 from manymodal.families.multimodal.kinds import auto_class_for
+from manymodal.families.multimodal.voxtral import VoxtralFamily
 from manymodal.families.qwen1.family import Qwen1Family
 from manymodal.families.qwen2_5_vl.family import Qwen25VlFamily
 from manymodal.families.qwen2_audio.family import Qwen2AudioFamily
@@ -61,6 +62,7 @@ FAMILIES: dict[str, type[Family]] = {
     "chatglm": CogAgentFamily,
     "idefics3": SmolVlmFamily,
     "smolvlm": SmolVlmFamily,
+    "voxtral": VoxtralFamily,
 }
 
 # Many encoders have a causal class too, which would load their weights and write nonsense.

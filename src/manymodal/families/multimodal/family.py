@@ -10,7 +10,7 @@ from manymodal.backends.ops import Backend
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError, Unsupported
 from manymodal.core.prompt import Prompt
-from manymodal.core.request import AudioPart, Chat, ImagePart, Message
+from manymodal.core.request import AudioPart, Chat, ImagePart, Message, Request
 from manymodal.families import dimensions
 from manymodal.families.base import Description, FamilyOptions
 from manymodal.families.chat import Family
@@ -35,7 +35,8 @@ class MultimodalFamily(Family):
     runs_on_vllm = False
 
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
-        self.checkpoint, self._processor = checkpoint, Processor(load_processor(checkpoint))
+        self.checkpoint = checkpoint
+        self._processor = Processor(self.load_processor())
         self.auto_model_class = auto_class = auto_class_for(checkpoint)
         assert auto_class
         self._kinds = media_kinds(self.read_config())
@@ -58,6 +59,16 @@ class MultimodalFamily(Family):
         config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
         context_length = dimensions.context_length(config.get_text_config(), max_model_len)
         return Description(context_length, ("text", *media_kinds(config)), cls.tasks)
+
+    def build_inputs(self, request: Request) -> Prompt:
+        prompt = super().build_inputs(request)
+        # Granite Speech switches its adapter off for text alone, and here it is part of the weights.
+        if self.checkpoint.adapter and getattr(self.config, "has_lora_adapter", False) and not prompt.media:
+            raise Unsupported("This model's adapter is only for prompts with audio in them.", request.input_param)
+        return prompt
+
+    def load_processor(self) -> Any:
+        return load_processor(self.checkpoint)
 
     def template_sources(self) -> dict[str, str]:
         built_in = self._processor.own.chat_template

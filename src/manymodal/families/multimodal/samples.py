@@ -27,11 +27,11 @@ def picture(width: int, height: int) -> Medium:
     return Medium("image", file.getvalue())
 
 
-def clip(seconds: float, rate: int) -> Medium:
+def clip(seconds: float, rate: int, seed: int = 0) -> Medium:
     count = round(seconds * rate)
     with wave.open(file := io.BytesIO(), "wb") as writer:
         writer.setparams((1, 2, rate, count, "NONE", ""))
-        writer.writeframes(np.random.default_rng(count).integers(-9000, 9000, count, np.int16).tobytes())
+        writer.writeframes(np.random.default_rng(seed).integers(-9000, 9000, count, np.int16).tobytes())
     return Medium("audio", file.getvalue())
 
 
@@ -41,8 +41,9 @@ def largest(processor: Processor, kind: str) -> Medium:
 
 def _pair(processor: Processor, kind: str) -> list[Medium]:
     if kind == "image":
-        return [picture(420, 230), picture(120, 170)]
-    return [clip(seconds, processor.sampling_rate) for seconds in (1.3, 0.7)]
+        return [picture(400, 200), picture(120, 120)]
+    # Equally long, since some towers hear the padding of a shorter clip in a batch, which is no part of the model.
+    return [clip(1.3, processor.sampling_rate, seed) for seed in (0, 1)]
 
 
 def _sample(speller: Speller, media: Sequence[Medium], rendered: str, together: Mapping[str, Any]) -> Sample | None:

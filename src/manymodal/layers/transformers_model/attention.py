@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from manymodal.backends.cache import CacheSpec, Window, first_visible
 from manymodal.backends.ops import Attention, Heads
@@ -18,12 +19,28 @@ _PASSED_THROUGH = ("position_ids", "cache_position", "use_cache", "logits_to_kee
 _FARTHEST = 1 << 24
 
 
+class _EndlessTables(TorchFunctionMode):
+    """A rule may look tokens up in a table as long as the input. If it says the same of all, so it would of more."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and isinstance(args[1], tuple) and len(args[1]) == args[0].ndim:
+            table, indices = args
+            if all(isinstance(index, Tensor) for index in indices) and len(values := table.unique()) == 1:
+                return values[0].expand(torch.broadcast_shapes(*(index.shape for index in indices)))
+        return func(*args, **kwargs or {})
+
+
 @dataclass
 class Mask:
     """Stands in for a mask tensor. It holds the rule that one would be made from."""
 
     allows: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # by batch, head, query and key
     local_size: int | None
+
+    def __getitem__(self, index: object) -> "Mask":
+        if isinstance(index, tuple) and all(part in (slice(None), slice(0, None)) for part in index):
+            return self
+        raise CannotHonour("attention whose mask the model makes itself")
 
     @cached_property
     def window(self) -> Window | None:
@@ -32,7 +49,8 @@ class Mask:
         queries = (landmarks[:, None] + torch.arange(-2, 3)).clamp(0, _FARTHEST).unique()
         keys = torch.cat([queries, (queries - (size or 0)).clamp(min=0)])
         zero = torch.zeros((), dtype=torch.long)
-        allowed = self.allows(zero, zero, queries[:, None], keys)
+        with _EndlessTables():
+            allowed = self.allows(zero, zero, queries[:, None], keys)
         for window in (Window(size), Window(size, chunked=True)) if size else (None,):
             firsts = torch.tensor([first_visible(window, query) for query in queries.tolist()])
             if allowed.equal((firsts[:, None] <= keys) & (keys <= queries[:, None])):

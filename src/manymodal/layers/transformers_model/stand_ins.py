@@ -53,14 +53,15 @@ class _StandIn:
         places = torch.arange(outputs)
         picks = places * 7919 + self._seed
         if experts is None:
-            picked = x[:, picks % inputs]
+            picked = x.gather(1, (picks % inputs).expand(len(x), -1))
         else:
             picked = x.repeat_interleave(experts.shape[1], dim=0).gather(1, (picks + experts.reshape(-1, 1)) % inputs)
-        return picked * ((places + self._seed) * _GOLDEN_ANGLE).cos() * math.sqrt(2)
+        return picked.mul_(((places + self._seed) * _GOLDEN_ANGLE).cos() * math.sqrt(2))
 
     def lookup(self, ids: Tensor) -> Tensor:
         self._uses.add("lookup")
-        return ((ids[:, None] + self._seed) % 997 * torch.arange(1, self._shape[1] + 1) % 1009).sin()
+        distinct, places = ids.unique(return_inverse=True)
+        return ((distinct[:, None] + self._seed) % 997 * torch.arange(1, self._shape[1] + 1) % 1009).sin()[places]
 
     def tensor(self) -> Tensor:
         self._uses.add("tensor")
