@@ -1,10 +1,13 @@
 """The routes for reranking and scoring, with a real cross-encoder."""
 
+import json
+
 import numpy as np
 import pytest
 from sentence_transformers import CrossEncoder
 
 from manymodal import Model
+from manymodal.dialects.rerank import RerankBody
 from tests.support.http import error_of, serving_on_demand
 from tests.support.outside import downloaded
 from tests.support.running import wait_until
@@ -119,6 +122,12 @@ def test_a_cut_is_made_as_sentence_transformers_makes_it_and_is_named(api, libra
 def test_refusals_name_the_cause(api, fields, reason):
     error = error_of(post(api, **fields))
     assert reason in error["message"] and error["param"] == next(iter(fields))
+
+
+@pytest.mark.parametrize("name", ["activation", "softmax"])
+def test_vllms_earlier_names_for_use_activation_are_read(name):
+    body = RerankBody.parse(json.dumps({"query": QUERY, "documents": DOCUMENTS, name: False}).encode())
+    assert body.translate().activation == "none"
 
 
 def test_a_number_that_json_cannot_send_back_is_refused(api):

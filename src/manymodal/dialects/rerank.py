@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, StrictInt
+from pydantic import AliasChoices, ConfigDict, Field, StrictInt
 
 from manymodal.core import limits
 from manymodal.core.errors import InvalidRequest, Unsupported
@@ -77,7 +77,8 @@ class _ScoringBody(TruncationFields, Body):
     truncation: bool = False  # Jina's name for a truncate_prompt_tokens of -1
     instruction: str | None = None
     chat_template_kwargs: dict[str, Any] = Field({}, max_length=limits.KEYS_IN_A_KNOWN_OBJECT)
-    use_activation: bool = True
+    # The others are its names in earlier versions of vLLM.
+    use_activation: bool = Field(True, validation_alias=AliasChoices("use_activation", "activation", "softmax"))
     normalize: bool = False
 
     def _request(
