@@ -76,6 +76,12 @@ def test_a_requests_model_picks_the_adapter_on_every_route(tiny_text, loras, cap
     assert "model=poet" in caplog.text
 
 
+def test_even_two_names_for_one_adapter_share_no_prefix(tiny_text, loras):
+    with serving_on_demand(entry(tiny_text, dict.fromkeys("xy", loras["sql"]))) as api:
+        usages = [api.complete(model=name, prompt=PROMPT * 9, max_tokens=1)["usage"] for name in "axyx"]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] > 0 for usage in usages] == [False, False, False, True]
+
+
 def test_an_adapter_that_cannot_run_is_never_answered_by_its_base(tiny_text, loras, tmp_path):
     (tmp_path / "cut").mkdir()
     shutil.copy(loras["sql"].folder / "adapter_config.json", tmp_path / "cut")

@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 @dataclass(frozen=True, eq=False)
 class Adapter:
     name: str
-    key: bytes  # a hash of its contents, which sets its cached prefixes apart
+    key: bytes  # its name and a hash of its contents, which set its cached prefixes apart
     size: int  # the bytes that it takes while it is attached
     modules: Mapping[str, Any] = field(repr=False)  # the two factors, by the name of the matrix that they change
 

@@ -41,7 +41,7 @@ def adapter_of(name: str, lora: Lora, on_disk: Weights | None, fetch_weights: Ca
     halves = [half for factors in modules.values() for half in (factors.down, factors.up)]
     # As it was read, and again as the kernels hold it.
     size = sum(half.nbytes + half.numel() * torch.float32.itemsize for half in halves)
-    return Adapter(name, lora.digest(), size, modules)
+    return Adapter(name, lora.digest() + name.encode(errors="surrogatepass"), size, modules)
 
 
 def warn_of_another_base(name: str, lora: Lora, model: str) -> None:
