@@ -114,6 +114,20 @@ def test_vllms_routes_load_replace_and_unload_an_adapter(tiny_text, loras, pool,
         wait_until(lambda: [held.name for held in api.catalog.residency.active] == ["a"])
 
 
+def test_replacing_a_model_reads_its_changed_files_and_its_adapters_again(tiny_text, loras, loads, tmp_path):
+    tuned, beside = (shutil.copytree(loras["sql"].folder, tmp_path / name) for name in ("tuned", "beside"))
+    entries = {"a": {"model": str(tuned)}, "b": {"model": str(tiny_text), "adapters": {"x": str(beside)}}}
+    with administered(
+        *(ModelEntry(name=n, preload=True, **keys) for n, keys in entries.items()), dtype="float32"
+    ) as api:
+        for folder in (tuned, beside):
+            shutil.copytree(loras["poet"].folder, folder, dirs_exist_ok=True)
+        for name in "abab":
+            assert api.http.put(f"/admin/models/{name}", json=entries[name]).is_success
+        assert [scores(api, name) for name in "ax"] == [expected(loras["poet"].model)] * 2
+        assert loads.names == ["a", "b", "a"]
+
+
 def test_a_bad_entry_changes_nothing_and_is_explained(tiny_text, loras, loads, tmp_path):
     def copy(source, name, file, edit):
         shutil.copytree(source, folder := tmp_path / name)
@@ -131,6 +145,8 @@ def test_a_bad_entry_changes_nothing_and_is_explained(tiny_text, loras, loads, t
         ({"model": text, "dtype": "int3"}, 400, "dtype: "),
         ({}, 400, "model: This is required"),
         ({"model": str(tmp_path / "absent")}, 400, "no such folder"),
+        ({"model": "~no-such-user/model"}, 400, "no such folder"),
+        ({"model": text, "aliases": ["two\nlines"]}, 400, "control character"),
         ({"model": "org/absent"}, 400, "offline mode is on"),
         ({"model": copy(text, "novel", "config.json", changed(model_type="novel"))}, 400, "novel"),
         ({"model": copy(text, "cut", shard, lambda raw: raw[:-99])}, 400, shard),

@@ -75,6 +75,11 @@ def test_a_whole_command_line(run, caplog):
         ),
         ("""--mm-processor-kwargs '{"max_pixels": 800}'""", "options", {"max_pixels": "800"}),
         ("""--speculative-config '{"method": "eagle3", "model": "org/head"}'""", "draft_model", None),
+        ("--tokenizer_mode mistral --config_format mistral --load_format mistral", "model", "org/base"),
+        ("""--media-io-kwargs '{"video":{"num_frames":-1}}' --allowed-methods '["*"]'""", "model", "org/base"),
+        ("--kv-cache-dtype fp8_e4m3 --worker-use-ray", "kv_cache_dtype", "auto"),
+        ("--kv-cache-dtype int8", "kv_cache_dtype", "int8"),
+        ("""--default-chat-template-kwargs '{"thinking": false}'""", "chat_template_kwargs", {"thinking": False}),
         ("--revision --trust_remote_code", "revision", "--trust_remote_code"),
         ("--cudagraph-capture-sizes 1 2 4 --lora-modules a=b --lora-modules c=d=e", "adapters", {"a": "b", "c": "d=e"}),
     ],
@@ -90,6 +95,17 @@ def test_sampling_defaults_and_the_download_folder(run, monkeypatch, tmp_path):
     sampling = entry_of(run(f"serve org/base {flags}")).sampling
     assert (sampling.temperature, sampling.top_p, sampling.max_tokens) == (0.5, 1, 9)
     assert os.environ["HF_HUB_CACHE"] == str(tmp_path)
+
+
+def test_a_key_that_only_vllm_reads_is_warned_of(run, monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    assert run("serve a --api-key secret").api_key and not caplog.messages
+    assert not run("serve a").api_key and "Set MANYMODAL_API_KEY" in caplog.text
+
+
+def test_a_templates_variables_keep_their_names_and_types_in_a_file(run, tmp_path):
+    (path := tmp_path / "one.yaml").write_text("models: [{model: a, chat-template-kwargs: {think: false, a-b: '1'}}]")
+    assert entry_of(run(f"serve --config {path}")).chat_template_kwargs == {"think": False, "a-b": "1"}
 
 
 def test_flags_for_one_model_add_to_its_entry_in_a_file(run, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 import transformers as tf
@@ -120,6 +121,15 @@ def test_a_given_template_outranks_every_other(miniature, tiny_text, tmp_path, k
 def test_what_is_no_template_is_refused(tiny_text, given, named):
     with pytest.raises(LoadError, match=named):
         source(tiny_text, chat_template=given or str(tiny_text / "config.json")).load_family()
+
+
+def test_an_entrys_template_variables_yield_to_a_chats_own(tiny_text):
+    template, defaults = TEMPLATE + "{{ mood }}{% if thinking %}!{% endif %}", {"mood": "calm", "thinking": True}
+    family = source(tiny_text, chat_template=template, chat_template_kwargs=defaults).load_family()
+    for own, ending in (({}, "calm!"), ({"mood": "glad"}, "glad!"), ({"enable_thinking": False}, "calm")):
+        assert family.render(replace(our_chat(["Hi"]), template_variables=own)).endswith(f"Reply:{ending}")
+    with pytest.raises(LoadError, match="cannot set 'messages'"):
+        source(tiny_text, chat_template_kwargs={"messages": []}).load_family()
 
 
 def test_a_family_with_a_format_of_its_own_refuses_a_template(miniature):

@@ -14,6 +14,7 @@ from typer import Argument, Option
 from manymodal.cli.daemon_options import Url, talking_to
 from manymodal.cli.terminal import CommandError, harmless, note
 from manymodal.cli.vllm_flags import json_value
+from manymodal.config.setting_values import KEYS_OF_JSON
 from manymodal.core.model_name import found_in
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def _keys(texts: Sequence[str]) -> "Json":
 
 def _value(key: str, text: str) -> Any:
     key = key.replace("-", "_")
-    if key.startswith("hf_overrides."):  # config.json has types of its own
+    if key.startswith(tuple(f"{outer}." for outer in KEYS_OF_JSON)):
         try:
             return json.loads(text)
         except ValueError:

@@ -37,12 +37,14 @@ def take_entry_flags(flags: dict[str, Any]) -> dict[str, dict[str, Any]]:
     sampling = _merged("--override-generation-config", flags.pop("override_generation_config") or [])
     if "max_new_tokens" in sampling:
         sampling["max_tokens"] = sampling.pop("max_new_tokens")
+    variables = _merged("--default-chat-template-kwargs", flags.pop("default_chat_template_kwargs") or [])
     by_flag: dict[str, dict[str, Any]] = {
         "--served-model-name": {"name": names[0], "aliases": names[1:]} if names else {},
         "--lora-modules": {"adapters": _adapters(flags.pop("lora_modules") or [])},
         "--draft-model": {"draft_model": flags.pop("draft_model")},
         "--tokenizer": {"tokenizer": flags.pop("tokenizer")},
         "--chat-template": {"chat_template": flags.pop("chat_template")},
+        "--default-chat-template-kwargs": {"chat_template_kwargs": variables},
         "--hf-overrides": {"hf_overrides": _merged("--hf-overrides", flags.pop("hf_overrides") or [])},
         "--override-generation-config": {"sampling": sampling},
     }

@@ -15,6 +15,7 @@ from manymodal.config.setting_values import (
     ModelImpl,
     Quantization,
 )
+from manymodal.core.model_name import expanded
 
 if TYPE_CHECKING:
     from manymodal.config.settings import Settings
@@ -39,6 +40,9 @@ def read_flags(
     ] = None,
     chat_template: Annotated[
         str | None, Option(envvar="MANYMODAL_CHAT_TEMPLATE", help="A Jinja file, or its text. [default: the model's]")
+    ] = None,
+    default_chat_template_kwargs: Annotated[
+        list[str] | None, Option(metavar="JSON", help="Variables for the chat template, unless a request sets them.")
     ] = None,
     hf_overrides: Annotated[
         list[str] | None, Option(metavar="JSON", help="Values that replace those in the model's config.json.")
@@ -132,7 +136,7 @@ def read_flags(
     flags = dict(locals(), models=[*(models or ()), *(model or ())] or None, **more)
     del flags["config"], flags["more"], flags["model"], flags["download_dir"]
     if download_dir:
-        os.environ["HF_HUB_CACHE"] = str(download_dir.expanduser().absolute())
+        os.environ["HF_HUB_CACHE"] = str(expanded(download_dir).absolute())
     flags["model_options"] = dict(option.partition("=")[::2] for option in model_options) if model_options else None
     from manymodal.config.configure import load_settings  # after locals() has been read
 

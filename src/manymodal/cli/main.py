@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -18,7 +18,12 @@ from manymodal.cli.flags import read_flags
 from manymodal.cli.signals import exit_at_signals
 from manymodal.cli.terminal import CommandError, errors_in_one_line
 from manymodal.cli.vllm_syntax import rewrite
-from manymodal.config.setting_values import HubName, LogFormat
+from manymodal.config.setting_values import HubName
+
+if TYPE_CHECKING:
+    from manymodal.config.settings import Settings
+
+log = logging.getLogger(__name__)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -52,13 +57,17 @@ class _TakesVllmSyntax(TyperCommand):
         return super().parse_args(ctx, words)
 
 
-def _log_unneeded_flags(context: typer.Context, log_format: LogFormat) -> None:
-    if unneeded := context.meta["unneeded"]:
-        from manymodal.server.logs import start_logging
+def _log_what_does_nothing(context: typer.Context, settings: "Settings") -> None:
+    from manymodal.server.logs import start_logging
 
-        start_logging(log_format)
+    is_left_open = os.environ.get("VLLM_API_KEY") and not settings.api_key
+    if (unneeded := context.meta["unneeded"]) or is_left_open:
+        start_logging(settings.log_format)
+    if unneeded:
         note = " A checkpoint's own code is never run." if "--trust-remote-code" in unneeded else ""
-        logging.getLogger(__name__).info("These flags are not needed, and do nothing: %s.%s", ", ".join(unneeded), note)
+        log.info("These flags are not needed, and do nothing: %s.%s", ", ".join(unneeded), note)
+    if is_left_open:
+        log.warning("VLLM_API_KEY is not read, so requests need no key. Set MANYMODAL_API_KEY instead.")
 
 
 @app.callback()
@@ -75,7 +84,7 @@ def serve(*, context: typer.Context, version: Version = False, **flags: Any) -> 
 
     with errors_in_one_line():
         settings = read_flags(**flags)
-        _log_unneeded_flags(context, settings.log_format)
+        _log_what_does_nothing(context, settings)
         run_daemon(settings, partial(read_flags, **flags) if flags["config"] else None)
     raise typer.Exit(1)
 
@@ -96,7 +105,7 @@ def cluster(
 
     with errors_in_one_line():
         settings = read_flags(**flags, replicas=replicas, max_replicas=max_replicas)
-        _log_unneeded_flags(context, settings.log_format)
+        _log_what_does_nothing(context, settings)
         run_cluster(settings, address, has_config=bool(flags["config"]))
 
 

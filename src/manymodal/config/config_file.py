@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from yaml.reader import Reader, ReaderError
 
+from manymodal.config.setting_values import KEYS_OF_JSON
 from manymodal.core.errors import LoadError
 
 Place = tuple[str | int, ...]
@@ -17,7 +18,7 @@ _ZERO_WIDTH_SPACE = "\u200b"
 _LOOKALIKES = str.maketrans({"\u00a0": " ", _ZERO_WIDTH_SPACE: None})
 _CURLY_QUOTES = ("\u201c\u201d", "\u2018\u2019")
 _MERGE = "tag:yaml.org,2002:merge"
-_VERBATIM = ("adapters", "hf_overrides")  # the keys below these are not settings
+_VERBATIM = ("adapters", *KEYS_OF_JSON)  # the keys below these are not settings
 _MOST_VALUES = 100_000  # anchors can make a small file vast, or endless
 
 
@@ -121,7 +122,7 @@ class ConfigFile:
             return node.value[1:-1]
         if node.tag.endswith(":null"):
             return None
-        return _as_in_json(node.value) if _entry_key(place[:-1]) == "hf_overrides" else node.value.strip()
+        return _as_in_json(node.value) if _entry_key(place[:-1]) in KEYS_OF_JSON else node.value.strip()
 
     def _read_mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
         merged: dict[str, Any] = {}

@@ -9,3 +9,5 @@ HubName = Literal["huggingface", "modelscope"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 KvCacheDtype = Literal["auto", "int8"]
 LogFormat = Literal["text", "json"]
+
+KEYS_OF_JSON = ("hf_overrides", "chat_template_kwargs")  # of an entry. No setting gives a type to the values in these

@@ -28,7 +28,7 @@ from manymodal.config.setting_values import (
     Quantization,
 )
 from manymodal.config.units import Seconds, Size, Tokens
-from manymodal.core.model_name import found_in
+from manymodal.core.model_name import expanded, found_in
 from manymodal.core.sampling_fields import SamplingFields
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
@@ -41,7 +41,7 @@ def _listed(value: Any) -> Any:
 
 
 def _expanded(path: Any) -> Any:
-    return Path(path).expanduser() if isinstance(path, str | Path) else path
+    return expanded(path) if isinstance(path, str | Path) else path
 
 
 def _from_json(value: Any) -> Any:
@@ -110,6 +110,7 @@ class ModelEntry(ModelSettings):
     draft_model: Name | None = None
     tokenizer: Name | None = None  # another folder or hub id
     chat_template: Name | None = None  # a file, or the template itself
+    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_from_json)] = {}  # a request's own outrank them
     hf_overrides: Annotated[dict[str, Any], BeforeValidator(_from_json)] = {}  # of config.json
 
     @property

@@ -16,5 +16,10 @@ def found_in(folder: Path, model: str) -> str | None:
     return joined if _exists(split_tag(joined)[0]) else None
 
 
+def expanded(path: str | Path) -> Path:
+    """As a shell does, it leaves the ~ of an unknown user as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111  Path's would raise
+
+
 def _exists(path: str) -> bool:
-    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111  Path's may raise
+    return os.path.exists(expanded(path))  # noqa: PTH110  Path's may raise

@@ -28,6 +28,7 @@ class FamilyOptions:
     fetch_policy: FetchPolicy = field(default_factory=FetchPolicy)
     model_options: Mapping[str, Any] = field(default_factory=dict)
     default_sampling: Mapping[str, Any] = field(default_factory=dict)
+    default_template_variables: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Description(NamedTuple):

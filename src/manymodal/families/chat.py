@@ -92,6 +92,8 @@ class Family(BaseFamily[Request, Prompt, Event]):
         self.generation_config = read_generation_config(checkpoint, self.text_config)
         self._defaults = SamplingDefaults(self.generation_config, tokenizer, self.vocabulary, options.default_sampling)
         self._discover_syntax(sources, takes_media=len(self.input_kinds) > 1)
+        if self.template:
+            self.template.set_defaults(options.default_template_variables)
         spelled = self._syntax.fixed_text
         shown = {i for i, token in tokenizer.added.items() if token.content in self.markers or token.content in spelled}
         self._hidden_ids = tokenizer.special_ids - (shown - self._defaults.end_ids)

@@ -17,7 +17,7 @@ from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type:
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
 from manymodal.core.gguf_model import GgufModel
-from manymodal.core.model_name import split_tag
+from manymodal.core.model_name import expanded, split_tag
 from manymodal.loading.gguf import origin as gguf_origin
 from manymodal.loading.gguf.file_names import is_gguf, matching, names_in
 from manymodal.loading.gguf.origin import NoRange
@@ -175,7 +175,7 @@ class Origin:
 
     @property
     def _path(self) -> Path:
-        return Path(self._place).expanduser()
+        return expanded(self._place)
 
     @property
     def _is_offline(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError
-from manymodal.core.model_name import split_tag
+from manymodal.core.model_name import expanded, found_in, split_tag
 from manymodal.loading import overlay_parts
 from manymodal.loading.config_overrides import overridden
 from manymodal.loading.hub import Origin
@@ -50,7 +50,7 @@ def _implied_by(adapter: Path, base: Checkpoint, config_only: bool) -> dict[str,
 def _fetch_adapter(origin: Origin) -> Path:
     if origin.folder:
         return origin.folder
-    if Path(origin.model).expanduser().is_file():
+    if expanded(origin.model).is_file():
         raise LoadError(f"It is a file. Name the folder that holds {CONFIG_FILE}.")
     for name in WEIGHT_FILES:
         folder = origin.download_files([CONFIG_FILE, name])
@@ -95,14 +95,18 @@ class ModelFiles:
         """The folder of one that requests choose."""
         return _fetch_adapter(self._other(path))
 
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether the model itself is a folder or a file."""
+        return found_in(Path(), self._entry.model) is not None
+
     def local_files(self) -> list[Path]:
         """Those on which a model on disk may depend."""
         origins, entry = [self._origin], self._entry
         if (folder := self._origin.folder) and _has_adapter(folder):
             with suppress(LoadError):
                 origins.append(self._base_of(folder))
-        if entry.tokenizer:
-            origins.append(self._other(entry.tokenizer))
+        origins += [self._other(name) for name in (entry.tokenizer, entry.draft_model) if name]
         template = template_file(entry.chat_template) if entry.chat_template else None
         return [*(path for origin in origins for path in origin.local_files()), *filter(None, [template])]
 

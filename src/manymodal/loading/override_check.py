@@ -17,6 +17,8 @@ def check_overrides(family: AnyFamily, entry: ModelEntry) -> None:
         raise LoadError(f"The tokenizer {entry.tokenizer} has {size} tokens, but the model has {family.vocabulary}.")
     if entry.chat_template:
         _check_template(family)
+    if entry.chat_template_kwargs and not (isinstance(family, Family) and family.template):
+        raise LoadError("It has no chat template to take variables. Leave chat_template_kwargs out.")
 
 
 def _check_adapter(family: Family, entry: ModelEntry) -> None:

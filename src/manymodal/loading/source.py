@@ -65,6 +65,10 @@ class ModelSource:
             checkpoint = self._files.locate(config_only=True)
             return family_for(checkpoint).describe(checkpoint, self.entry.max_model_len)
 
+    @property
+    def is_on_disk(self) -> bool:
+        return self._files.is_on_disk
+
     def version(self) -> object:
         """Changes when the files of a model on disk do."""
         try:
@@ -81,9 +85,8 @@ class ModelSource:
         if checkpoint.gguf and entry.engine in ("reference", "vllm"):
             raise LoadError(f"The {entry.engine} engine is not given GGUF files. Use --engine auto or batched.")
         policy = FetchPolicy(settings.allow_private_media, settings.allowed_local_media_path)
-        options = FamilyOptions(
-            entry.max_model_len, policy, entry.options, entry.sampling.model_dump(exclude_none=True)
-        )
+        sampling = entry.sampling.model_dump(exclude_none=True)
+        options = FamilyOptions(entry.max_model_len, policy, entry.options, sampling, entry.chat_template_kwargs)
         family = family_for(checkpoint)(checkpoint, options)
         check_overrides(family, entry)
         family.warm_up()

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from manymodal.core.errors import InvalidRequest
+from manymodal.core.errors import InvalidRequest, LoadError
 from manymodal.core.request import Chat, Message, Role
 from manymodal.parsing.calls.known import HARMONY
 from manymodal.prompting.control_tokens import ControlTokens
@@ -59,6 +59,7 @@ class ChatTemplate:
             leading_assistant=_keeps(renderer, "assistant", "user"),
         )
         self._switches = ReasoningSwitches.of(renderer)
+        self._default_variables: dict[str, Any] = {}
 
         with_calls = next(iter(call_shapes(renderer)), renderer)
         field = reasoning_field(with_calls)
@@ -73,10 +74,16 @@ class ChatTemplate:
     def mentions_tools(self) -> bool:
         return "tool" in self._renderer.tool_source
 
+    def set_defaults(self, variables: Mapping[str, Any]) -> None:
+        """For the variables that a chat leaves unset."""
+        if reserved := self._reserved_among(variables):
+            raise LoadError(f"chat_template_kwargs cannot set '{reserved}'.")
+        self._default_variables = self._switches.translate(variables)
+
     def render(self, chat: Chat) -> str:
         """The prompt with the client's text escaped, for `ControlTokens.encode`."""
-        if reserved := sorted(chat.template_variables.keys() & {*_RESERVED_VARIABLES, *self._renderer.special_tokens}):
-            raise InvalidRequest(f"chat_template_kwargs cannot set '{reserved[0]}'.", "chat_template_kwargs")
+        if reserved := self._reserved_among(chat.template_variables):
+            raise InvalidRequest(f"chat_template_kwargs cannot set '{reserved}'.", "chat_template_kwargs")
         chat = replace(self._with_own_variables(chat), messages=tuple(fit_turns(chat.messages, self._rules)))
         try:
             return self._renderer.render(chat)
@@ -102,4 +109,8 @@ class ChatTemplate:
         return rendered.removeprefix(before).removesuffix(after).strip() if is_in_its_place else ""
 
     def _with_own_variables(self, chat: Chat) -> Chat:
-        return replace(chat, template_variables=self._switches.translate(chat.template_variables))
+        variables = self._default_variables | self._switches.translate(chat.template_variables)
+        return replace(chat, template_variables=variables)
+
+    def _reserved_among(self, variables: Mapping[str, Any]) -> str | None:
+        return min(variables.keys() & {*_RESERVED_VARIABLES, *self._renderer.special_tokens}, default=None)

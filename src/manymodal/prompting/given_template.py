@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from manymodal.core.errors import LoadError
+from manymodal.core.model_name import expanded
 from manymodal.prompting.template_sources import by_name
 
 _LARGEST_FILE = 16 << 20  # a tokenizer_config.json may list many tokens
@@ -16,8 +17,7 @@ def _is_jinja(text: str) -> bool:
 
 
 def template_file(given: str) -> Path | None:
-    path = os.path.expanduser(given)  # noqa: PTH111  Path's methods raise on a long text
-    return Path(path) if os.path.isfile(path) else None  # noqa: PTH113
+    return path if os.path.isfile(path := expanded(given)) else None  # noqa: PTH113  Path's raises on a long text
 
 
 def read_given_templates(given: str) -> dict[str, str]:

@@ -7,7 +7,7 @@ and if that fails the names switch back, taking with them the requests that came
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from manymodal.config.settings import ModelEntry, Settings
@@ -50,9 +50,12 @@ def _summary(before: Sequence[Listing], after: Sequence[Listing]) -> dict[str, l
 
 
 class Change:
-    def __init__(self, catalog: Catalog, edit: Callable[[], Settings], adapter: str | None = None) -> None:
-        """`edit` gives the settings to go to, from the catalog as it is. `adapter` is read afresh and loaded."""
-        self._catalog, self._edit, self._adapter = catalog, edit, adapter
+    def __init__(self, catalog: Catalog, edit: Callable[[], Settings], afresh: Collection[str] = ()) -> None:
+        """`edit` gives the settings to go to, from the catalog as it is.
+
+        The names in `afresh` follow their files as those are now. An adapter that is named without its base is loaded.
+        """
+        self._catalog, self._edit, self._afresh = catalog, edit, afresh
         self._checked: list[Listing] = []
 
     async def apply(self, turn: asyncio.Lock) -> dict[str, list[str]]:
@@ -80,13 +83,14 @@ class Change:
         self._checked = [await self._listing(settings.completed(entry), settings) for entry in settings.models]
 
     async def _listing(self, entry: ModelEntry, settings: Settings) -> Listing:
-        able = [listing for listing in (*self._catalog.listings, *self._checked) if _can_serve(listing, entry)]
+        current = [s for s in self._catalog.listings if not (s.hosted.name in self._afresh and s.hosted.is_stale)]
+        able = [listing for listing in (*current, *self._checked) if _can_serve(listing, entry)]
         hosted = able[0].hosted if able else await self._new_model(entry, settings)
         known = {(a.name, a.path): a for s in able if s.hosted is hosted for a in s.adapters.values()}
         adapters = {}
         for name, path in entry.adapters.items():
             adapter = known.get((name, path))
-            if adapter is None or (name == self._adapter and adapter in self._catalog.served):
+            if adapter is None or (name in self._afresh and adapter in self._catalog.served):
                 with self._pending(adapter := HostedAdapter(hosted, name, path)):
                     await adapter.check()
             adapters[name] = adapter
@@ -94,7 +98,7 @@ class Change:
             hosted.adapters = adapters
         # Otherwise a hub's weights are left for the first request, as they are at start-up.
         is_new = not able or any(adapter not in known.values() for adapter in adapters.values())
-        is_at_hand = is_new and (entry.preload or hosted.source.version())
+        is_at_hand = is_new and (entry.preload or hosted.source.is_on_disk)
         if not hosted.plan and (is_at_hand or self._is_needed(entry)):
             with self._pending(hosted):
                 await hosted.make_plan()
@@ -109,7 +113,8 @@ class Change:
     def _is_needed(self, entry: ModelEntry) -> bool:
         """Whether it has to be in memory afterwards."""
         in_memory = {hosted.name for hosted in self._catalog if hosted.state in ("loading", "loaded")}
-        return entry.pinned or entry.served_name in in_memory or self._adapter in entry.adapters
+        for_an_adapter = entry.served_name not in self._afresh and any(name in entry.adapters for name in self._afresh)
+        return entry.pinned or entry.served_name in in_memory or for_an_adapter
 
     async def _commit(self, listings: list[Listing], settings: Settings) -> None:
         catalog = self._catalog

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from manymodal.config.configure import check_pinned, entry_from_values
@@ -55,7 +55,7 @@ class Editor:
             is_replaced = may_replace and any(other.served_name == name for other in self._entries)
             return self._replacing(name, entry) if is_replaced else self._with([*self._entries, entry])
 
-        await self._apply(edit)
+        await self._apply(edit, afresh=entry.all_names)
 
     async def patch_model(self, name: str, patch: Mapping[str, Any]) -> str:
         """Returns its name afterwards."""
@@ -82,7 +82,7 @@ class Editor:
                 ]
             )
 
-        await self._apply(edit, adapter=name)
+        await self._apply(edit, afresh=[name])
 
     async def remove(self, name: str) -> None:
         """A model, with its adapters, or one adapter."""
@@ -126,8 +126,8 @@ class Editor:
             raise LoadError("The config file is still being written. Reload again once it is whole.")
         return first
 
-    async def _apply(self, edit: Callable[[], Settings], adapter: str | None = None) -> Summary:
-        return await Change(self._catalog, edit, adapter).apply(self._turn)
+    async def _apply(self, edit: Callable[[], Settings], afresh: Collection[str] = ()) -> Summary:
+        return await Change(self._catalog, edit, afresh).apply(self._turn)
 
     @property
     def _entries(self) -> list[ModelEntry]:
@@ -150,8 +150,10 @@ class Editor:
         return self._with([entry if other.served_name == name else other for other in self._entries])
 
     def _with(self, entries: list[ModelEntry], **common: Any) -> Settings:
-        taken = set[str]()
+        taken, served = set[str](), set(_names(self._entries))
         for name in _names(entries):
+            if name not in served and (not name.strip() or not name.isprintable()):  # no route could remove it
+                raise InvalidRequest(f"The name {name[:200]!r} is blank, or holds a control character.", "name")
             if name in taken:
                 raise Conflict(f"The name '{name}' is taken. Choose another, or replace what has it.", "name")
             taken.add(name)

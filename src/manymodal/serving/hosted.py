@@ -52,6 +52,11 @@ class HostedModel(Resident):
     def size(self) -> int:
         return self.footprint.total if self.plan else 0
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether its files on disk have changed since they were read."""
+        return bool(self._family and self._family.done) and self._version != self.source.version()
+
     def fault(self) -> str | None:
         if self.recovering:
             return "The model's worker died, and it is being loaded again."
@@ -92,7 +97,7 @@ class HostedModel(Resident):
         if self.model:
             return self.model.family
         is_cold = self.state == "unloaded" and not self.waiters
-        if self._family and self._family.done and is_cold and self._version != self.source.version():
+        if is_cold and self.is_stale:
             self._family = None
         if self._family is None or self._family.error:
             self._version, self._planning = self.source.version(), None
