@@ -134,7 +134,7 @@ class Family(BaseFamily[Request, Prompt, Event]):
         if not sampling.reading.is_plain:
             events = read_reply(events, sampling.reading)
         if size := prompt.picture_size:
-            return with_grounding(events, lambda text: self.read_grounding(text, size))
+            return with_grounding(events, lambda text: self.read_grounding(text, size, prompt))
         return events
 
     def warm_up(self) -> None:
@@ -176,7 +176,7 @@ class Family(BaseFamily[Request, Prompt, Event]):
         self._refuse_if_vast([self.controls.unescape(rendered)], "messages")  # a template may drop reasoning
         return rendered
 
-    def read_grounding(self, text: str, picture_size: tuple[int, int]) -> Mapping[str, Any] | None:
+    def read_grounding(self, text: str, picture_size: tuple[int, int], prompt: Prompt) -> Mapping[str, Any] | None:
         """The boxes and the action in a reply, for a family whose prompts give a `picture_size`."""
         return None
 

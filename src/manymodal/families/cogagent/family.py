@@ -154,7 +154,7 @@ class CogAgentFamily(Family):
         length = (vision.image_size // vision.patch_size // MERGE) ** 2 + 2
         return MediaSpan(start, length, picture.key, picture.tensors[0]), picture.facts
 
-    def read_grounding(self, text: str, picture_size: Size) -> Mapping[str, Any] | None:
+    def read_grounding(self, text: str, picture_size: Size, prompt: Prompt) -> Mapping[str, Any] | None:
         return read_gui_reply(text, picture_size)
 
     def own_architecture(self) -> Architecture:

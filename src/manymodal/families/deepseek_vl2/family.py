@@ -112,7 +112,7 @@ class DeepseekVl2Family(DeepseekV2Family):
             image = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
         return pixels_of(ImageOps.pad(image, size, color=tuple(int(level * 255) for level in self._mean)))
 
-    def read_grounding(self, text: str, picture_size: Size) -> Mapping[str, Any] | None:
+    def read_grounding(self, text: str, picture_size: Size, prompt: Prompt) -> Mapping[str, Any] | None:
         return read_boxes(text, picture_size)
 
     def own_architecture(self) -> Architecture:

@@ -88,7 +88,7 @@ class Qwen2VlFamily(Family):
         top_k, top_p = 0 if asked.top_k is None else sampling.top_k, 1.0 if asked.top_p is None else sampling.top_p
         return replace(sampling, top_k=top_k, top_p=top_p)
 
-    def read_grounding(self, text: str, picture_size: Size) -> Mapping[str, Any] | None:
+    def read_grounding(self, text: str, picture_size: Size, prompt: Prompt) -> Mapping[str, Any] | None:
         return grounding(picture_size, marked_boxes(text, BOX_SCALE, picture_size))
 
     def own_architecture(self) -> Llama:

@@ -11,7 +11,7 @@ from manymodal.backends.ops import Backend, DeltaNet, DeltaShape, Norm
 from manymodal.families.qwen3_vl.decoder import Qwen3Vl
 from manymodal.layers.attention import GatedAttention
 from manymodal.layers.delta_net import GatedDeltaNet
-from manymodal.layers.norm import rms_norm
+from manymodal.layers.norm import rms_norm, zero_centred
 from manymodal.layers.residual import Layer
 from manymodal.layers.rotary import missing_rope_feature
 from manymodal.weights.store import Weights
@@ -46,8 +46,7 @@ class Qwen3Next(Qwen3Vl):
         return [self._delta_shape.cache_spec if kind == _RECURRENT else spec for spec, kind in by_layer]
 
     def norm(self, weights: Weights, name: str, width: int | None = None) -> Norm:
-        stored = super().norm(weights, name, width)
-        return replace(stored, weight=1 + stored.weight.float())
+        return zero_centred(super().norm(weights, name, width))
 
     def layer(self, index: int, weights: Weights, backend: Backend) -> Layer:
         if self.config.layer_types[index] != _RECURRENT:
@@ -106,7 +105,7 @@ class Qwen3Next(Qwen3Vl):
             weights.tensor("conv1d.weight", shape.qkv_width, 1, shape.taps)[:, 0],
             weights.tensor("A_log", shape.value_heads).float().exp(),
             weights.tensor("dt_bias", shape.value_heads),
-            rms_norm(weights, "norm", shape.value_size, self.config.rms_norm_eps),  # alone in not being stored less 1
+            rms_norm(weights, "norm", shape.value_size, self.config.rms_norm_eps),  # this one is not zero-centred
         )
         out = backend.matrix(weights.matrix("out_proj", self.width, shape.value_width))
         return GatedDeltaNet(

@@ -49,7 +49,7 @@ class Qwen3VlFamily(Qwen2VlFamily):
         apart = (Filling(span.key, [Piece(span.length, span.payload)]) for span in prompt.media)
         return replace(self._filled(chat, rendered, apart), picture_size=prompt.picture_size)
 
-    def read_grounding(self, text: str, picture_size: Size) -> Mapping[str, Any] | None:
+    def read_grounding(self, text: str, picture_size: Size, prompt: Prompt) -> Mapping[str, Any] | None:
         return read_boxes_and_points(text, BOX_SCALE, picture_size)
 
     def own_architecture(self) -> Llama:
