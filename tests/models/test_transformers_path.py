@@ -54,7 +54,7 @@ def matrices_of(model):
 
 @pytest.mark.parametrize("name", ADOPTED)
 def test_it_is_batched_on_our_matrices_and_matches_transformers(adopted, name):
-    model = load(folder := adopted(name), engine="batched")
+    model = load(folder := adopted(name), engine="batched", model_impl="transformers")
     assert "layers from transformers" in model.engine.description
     assert_answers_rightly(model, folder)
     assert all(isinstance(matrix, Handle) for matrix in matrices_of(model).values())
@@ -62,7 +62,8 @@ def test_it_is_batched_on_our_matrices_and_matches_transformers(adopted, name):
 
 @pytest.mark.parametrize("name", ["sinks", "chunks", "soft caps", "latent attention"])
 def test_so_it_does_on_the_plain_kernels(adopted, name):
-    assert_answers_rightly(load(adopted(name), engine="batched", kernels="plain"), adopted(name))
+    model = load(adopted(name), engine="batched", model_impl="transformers", kernels="plain")
+    assert_answers_rightly(model, adopted(name))
 
 
 @pytest.mark.parametrize("kind", ["llama3", "qwen3_moe", "windowed", "gemma3_text"])
