@@ -190,6 +190,23 @@ def test_with_room_for_one_requests_finish_on_the_old_entry_and_a_failure_brings
         assert (in_memory(api), api.chat(**fields)["usage"]["completion_tokens"]) == ({"a"}, 5)
 
 
+def test_a_bad_change_to_an_unloaded_model_is_found_though_there_is_no_room_for_it(tiny_text, tmp_path, monkeypatch):
+    with local_hub(tmp_path / "repository", tmp_path / "cache", monkeypatch) as hub:
+        shutil.copytree(tiny_text, hub.folder, dirs_exist_ok=True)
+        entries = (
+            ModelEntry(model="org/name", name="cached"),
+            entry(tiny_text, {}, "local"),
+            entry(tiny_text, {}, "hot"),
+        )
+        with administered(*entries, max_loaded_models=1) as api:
+            assert api.chat(model="cached") and api.chat(model="hot")
+            for name in ("cached", "local"):
+                reply = api.http.patch(f"/admin/models/{name}", json={"hf_overrides": {"intermediate_size": 8}})
+                assert "shape" in error_of(reply)["message"] and in_memory(api) == {"hot"}
+            assert api.http.patch("/admin/models/local", json={"max_num_seqs": 2}).is_success
+            assert api.chat(model="cached") and api.chat(model="local")
+
+
 def test_a_reload_follows_the_file_and_keeps_what_else_was_added(tiny_text, loras, loads, tmp_path, monkeypatch):
     monkeypatch.setattr(editor, "_SETTLING_SECONDS", 0)
     config, rest_of_the_file = tmp_path / "config.yaml", []

@@ -173,6 +173,7 @@ def test_https_streams_and_passes_the_images_health_check(tiny_text, tmp_path, m
         reply = httpx.post(f"{url}/chat/completions", json=body, verify=trusting, trust_env=False, timeout=60)
         assert url.scheme == "https" and reply.text.strip().endswith("[DONE]")
         monkeypatch.setenv("MANYMODAL_PORT", str(url.port))
+        assert "https://" in CliRunner().invoke(main.app, ["models"]).output
         with pytest.raises(SystemExit) as health:
             runpy.run_path(str(Path(__file__).parents[2] / "docker" / "healthcheck.py"))
         assert not health.value.code

@@ -102,7 +102,9 @@ class Client:
             advice = "Start one with 'manymodal serve MODEL', or give its address with --url"
             raise CommandError(f"No daemon answers at {self._root} ({error}). {advice}.") from error
         except httpx.HTTPError as error:
-            raise CommandError(f"The connection to {self._root} failed: {str(error).rstrip('.')}.") from error
+            may_be_tls = self._root.scheme == "http" and "without sending a response" in str(error)
+            advice = " If it serves HTTPS, start --url with https://." if may_be_tls else ""
+            raise CommandError(f"The connection to {self._root} failed: {str(error).rstrip('.')}.{advice}") from error
 
     def _refusal(self, response: httpx.Response) -> CommandError:
         if response.status_code == 401:

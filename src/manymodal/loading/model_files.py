@@ -95,10 +95,14 @@ class ModelFiles:
         """The folder of one that requests choose."""
         return _fetch_adapter(self._other(path))
 
-    @property
-    def is_on_disk(self) -> bool:
-        """Whether the model itself is a folder or a file."""
-        return found_in(Path(), self._entry.model) is not None
+    def is_on_disk(self, located: Checkpoint | None) -> bool:
+        """Whether it is a folder or a file, or a hub's model whose weights have been downloaded."""
+        if found_in(Path(), self._entry.model):
+            return True
+        if located and located.gguf:
+            paths = [Path(file.name) for file in located.gguf.files.values()]
+            return all(path.is_absolute() and path.is_file() for path in paths)
+        return bool(located and all((located.folder / name).is_file() for name in located.stored_weight_files()))
 
     def local_files(self) -> list[Path]:
         """Those on which a model on disk may depend."""

@@ -65,9 +65,9 @@ class ModelSource:
             checkpoint = self._files.locate(config_only=True)
             return family_for(checkpoint).describe(checkpoint, self.entry.max_model_len)
 
-    @property
-    def is_on_disk(self) -> bool:
-        return self._files.is_on_disk
+    def is_on_disk(self, family: AnyFamily | None) -> bool:
+        with self._explained():
+            return self._files.is_on_disk(family.checkpoint if family else None)
 
     def version(self) -> object:
         """Changes when the files of a model on disk do."""

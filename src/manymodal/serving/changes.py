@@ -1,7 +1,7 @@
 """Takes a catalog that is serving from one list of entries to another, all at once or not at all.
 
 What is new is first read and checked, which may mean a download. It is then loaded beside the old, if it is on disk
-and there is room. Only then do the names switch. What can be loaded only in the old one's place is loaded after that,
+and there is room. Only then do the names switch. What can be loaded only in another's place is loaded after that,
 and if that fails the names switch back, taking with them the requests that came meanwhile.
 """
 
@@ -98,7 +98,7 @@ class Change:
             hosted.adapters = adapters
         # Otherwise a hub's weights are left for the first request, as they are at start-up.
         is_new = not able or any(adapter not in known.values() for adapter in adapters.values())
-        is_at_hand = is_new and (entry.preload or hosted.source.is_on_disk)
+        is_at_hand = is_new and (entry.preload or hosted.source.is_on_disk(hosted.known_family()))
         if not hosted.plan and (is_at_hand or self._is_needed(entry)):
             with self._pending(hosted):
                 await hosted.make_plan()
@@ -141,8 +141,8 @@ class Change:
                 hosted.plan_again_from(ModelSource(hosted.entry, settings))
 
     async def _load_beside_the_old(self, listings: list[Listing], served: set[Hosted]) -> list[Hosted]:
-        """Returns those that are needed, but for which the old ones must first make way."""
-        catalog, later = self._catalog, list[Hosted]()
+        """Returns those that must load, but for which the old ones must first make way."""
+        catalog, later, names = self._catalog, list[Hosted](), {hosted.name for hosted in served}
         for listing in sorted(listings, key=lambda listing: not listing.entry.pinned):
             model, entry, _ = listing
             is_needed = self._is_needed(entry)
@@ -153,6 +153,8 @@ class Change:
                         await catalog.load(hosted)
                 elif is_needed:
                     later.append(hosted)
+                elif hosted is model and model.name in names:  # or a bad one would take the place of one that works
+                    later.insert(0, hosted)  # first, so that it evicts none that are needed
             if model in new and not (is_needed or entry.preload):
                 await catalog.unload(model)  # it was loaded only because some faults show no sooner
         return later
