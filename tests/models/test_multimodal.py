@@ -17,6 +17,7 @@ from manymodal.layers.transformers_media.tower import Tower
 from manymodal.layers.vit import Stack
 from tests.support import multimodal
 from tests.support.http import serving, user
+from tests.support.local_hub import local_hub
 from tests.support.multimodal import WholePromptOracle, chat_of, noise
 from tests.support.oracle import assert_matches
 from tests.support.pictures import drawing, image_part
@@ -111,8 +112,10 @@ def test_a_clip_that_the_processor_would_cut_is_refused(folder_of):
 
 
 @pytest.mark.slow
-def test_voxtral_hears_each_window_of_a_long_clip(tmp_path):
-    model, clip = load(folder := multimodal.voxtral(tmp_path), engine="batched"), noise(31)
+def test_voxtral_hears_each_window_of_a_long_clip(tmp_path, monkeypatch):
+    with local_hub(tmp_path / "repository", tmp_path / "downloads", monkeypatch) as hub:
+        hub.folder.mkdir(exist_ok=True)
+        folder, model, clip = multimodal.voxtral(hub.folder), load("org/name", engine="batched"), noise(31)
     ids = [1, 3, 25, *[24] * 750, *(100 + byte for byte in b"[AUDIO]?"), 4, 100 + ord("!"), 2, 3, 100 + ord("?"), 4]
     padded = tf.WhisperFeatureExtractor(feature_size=16)(clip, sampling_rate=16_000, max_length=960_000)
     windows = torch.stack(torch.tensor(padded.input_features[0]).split(3000, dim=1))
@@ -127,6 +130,15 @@ def test_a_prefix_that_sees_itself_stays_on_reference(folder_of, caplog):
     model = load(folder := folder_of("paligemma"))
     assert model.engine.name == "reference" and "the batched one does not support" in caplog.text
     assert_agrees(model, SEEING[:1], answers(folder, SEEING[:1]))
+
+
+@pytest.mark.slow
+def test_so_does_cross_attention_whose_placeholder_has_no_logit(folder_of):
+    model = load(folder := folder_of("mllama"))
+    assert model.engine.name == "reference"
+    assert_agrees(model, SEEING[:1], answers(folder, SEEING[:1]))
+    with pytest.raises(InvalidRequest, match="no repetition_penalty"):
+        greedy(model, chat_of(SEEING[0]), repetition_penalty=1.2)
 
 
 def _shifts_positions(module, inputs):

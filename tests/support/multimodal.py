@@ -102,6 +102,18 @@ KINDS = {
         {"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": 16, "chunk_length": 2},
         {"max_audio_len": 6},
     ),
+    "mllama": Kind(
+        {
+            "text_config": _TEXT | {"vocab_size": _ID[SOUND], "cross_attention_layers": [1], "bos_token_id": 0},
+            "vision_config": _TOWER
+            | {"attention_heads": 2, "num_global_layers": 1}
+            | {"intermediate_layers_indices": [0], "vision_output_dim": 80},
+            "image_token_index": _ID[SOUND],
+        },
+        {"image_processor_type": "MllamaImageProcessor", "size": _SQUARE},
+        named_tokens={"image_token": SOUND},  # the first id past its vocabulary, as published
+        slot=SOUND,
+    ),
     "llama4": Kind({}, {"image_processor_type": "Llama4ImageProcessor"}),
 }
 

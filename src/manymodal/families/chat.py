@@ -1,7 +1,7 @@
 """What any chat model needs to meet the three-method contract."""
 
 import logging
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -66,6 +66,7 @@ class Family(BaseFamily[Request, Prompt, Event]):
     unused_tensors: ClassVar[tuple[str, ...]] = ()  # patterns for what its checkpoints hold, and it never uses
     auto_model_class: str | None = "AutoModelForCausalLM"  # None where transformers has no class
     longest_bidirectional_span = 0  # a step must have room for it
+    placeholders_past_vocabulary: Collection[int] = ()  # they have no logit, as Llama 3.2 Vision's has none
     runs_on_vllm: bool = True  # if so, a family that takes media has `vllm_media`
     options_class: ClassVar[type[ModelOptions]] = ModelOptions
     request_fields: ClassVar[tuple[str, ...]] = ()  # of min_pixels, max_pixels, platform and format
@@ -280,5 +281,6 @@ class Family(BaseFamily[Request, Prompt, Event]):
         is_too_long = length > limit or (length == limit and request.options.max_tokens != 0)
         if is_too_long and not request.options.only_tokenize:
             raise ContextLengthExceeded(limit, length, param)
-        check_token_ids(prompt.token_ids, self.vocabulary, param)
+        exempt = self.placeholders_past_vocabulary if prompt.media else ()
+        check_token_ids((token for token in prompt.token_ids if token not in exempt), self.vocabulary, param)
         return prompt

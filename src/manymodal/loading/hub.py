@@ -124,6 +124,8 @@ class Origin:
         if not config_only:
             self._at(checkpoint)._fetch_from_modules(checkpoint, "config.json")
             self._at(checkpoint)._fetch_named_templates()
+            if not self.folder and checkpoint.read_json("config.json").get("model_type") == "voxtral":
+                self._at(checkpoint).download_files(["tekken.json"])  # others that have it also have a tokenizer.json
         return checkpoint
 
     def fetch_weights(self, checkpoint: Checkpoint) -> None:

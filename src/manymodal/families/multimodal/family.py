@@ -11,6 +11,7 @@ from manymodal.core.checkpoint import Checkpoint
 from manymodal.core.errors import LoadError, Unsupported
 from manymodal.core.prompt import Prompt
 from manymodal.core.request import AudioPart, Chat, ImagePart, Message, Request
+from manymodal.core.sampling import Sampling
 from manymodal.families import dimensions
 from manymodal.families.base import Description, FamilyOptions
 from manymodal.families.chat import Family
@@ -44,6 +45,8 @@ class MultimodalFamily(Family):
         super().__init__(checkpoint, options)
         if "image" not in self._kinds and not (self.template and self._processor.slot("audio")):
             raise LoadError(f"This {checkpoint.model_type} model has no chat template with a place for audio.")
+        slots = (self.tokenizer.id_of(self._processor.slot(kind)) for kind in self._kinds)
+        self.placeholders_past_vocabulary = {slot for slot in slots if slot and slot >= self.vocabulary}
         self._blueprint = Blueprint(self.config, auto_class)
         self._lack: str | None = None
         self._prompts: SpanPrompts | WholePrompts
@@ -66,6 +69,14 @@ class MultimodalFamily(Family):
         if self.checkpoint.adapter and getattr(self.config, "has_lora_adapter", False) and not prompt.media:
             raise Unsupported("This model's adapter is only for prompts with audio in them.", request.input_param)
         return prompt
+
+    def build_generate_kwargs(self, request: Request, prompt: Prompt) -> Sampling:
+        sampling = super().build_generate_kwargs(request, prompt)
+        reads_prompt = sampling.repetition_penalty != 1 or sampling.score_prompt
+        if reads_prompt and max(prompt.token_ids) >= self.vocabulary:
+            reason = "With media in a prompt, this model has no repetition_penalty and no logprobs for the prompt."
+            raise Unsupported(reason, "repetition_penalty" if sampling.repetition_penalty != 1 else "prompt_logprobs")
+        return sampling
 
     def load_processor(self) -> Any:
         return load_processor(self.checkpoint)

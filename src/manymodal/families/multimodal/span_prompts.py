@@ -110,8 +110,10 @@ class SpanPrompts:
                 return known
         layout = self.layout(item, processed := self._speller.process(item))
         with self._lock:
-            if len(layout.ids) <= _REMEMBERED_TOKENS and _size(processed) <= _WAITING_BYTES:
-                self._layouts[item.key], self._waiting[item.key] = layout, processed
+            if len(layout.ids) <= _REMEMBERED_TOKENS:
+                self._layouts[item.key] = layout
+            if _size(processed) <= _WAITING_BYTES:
+                self._waiting[item.key] = processed
         return layout
 
     def _spans_in(self, ids: list[int], items: Sequence[Item], layouts: Sequence[Layout]) -> list[MediaSpan]:
