@@ -102,6 +102,11 @@ def test_a_picture_whose_pixels_have_left_the_cache_is_processed_again(folder_of
     assert_matches(job, alone(model, job), answers(folder, SEEING[:1])[0])
 
 
+def test_pictures_of_one_token_and_of_three_rows_are_seen(folder_of):
+    model, icon, strip = load(folder := folder_of("mistral3")), RED.resize((12, 12)), RED.resize((30, 3))
+    assert_agrees(model, [[[icon, strip]]], answers(folder, [[[icon, strip.resize((60, 6))]]]))
+
+
 def test_a_clip_that_the_processor_would_cut_is_refused(folder_of):
     model = load(folder_of("audioflamingo3"))
     assert len(greedy(model, chat_of([[noise(6)]]))[0].media) == 1

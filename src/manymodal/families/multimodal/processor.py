@@ -55,7 +55,8 @@ def _fitted(picture: Picture, medium: Medium, most_pixels: int) -> Image.Image:
         image.thumbnail(_LOW_DETAIL_SIZE)
     elif (scale := math.sqrt(most_pixels / math.prod(image.size))) < 1:
         image.thumbnail((image.width * scale, image.height * scale))
-    return image
+    # Processors would take so few rows for the channels.
+    return image.resize((2 * image.width, 2 * image.height)) if image.height in (1, 3) else image
 
 
 def by_token(inputs: Mapping[str, Any]) -> dict[str, Tensor]:

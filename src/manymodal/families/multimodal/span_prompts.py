@@ -133,8 +133,12 @@ class SpanPrompts:
         with self._lock:
             waiting = self._waiting.pop(item.key, None)
         processed = waiting or self._speller.process(item)
-        rows, is_filled = (x[: len(processed.ids)] for x in tower(processed.inputs))
         spans = [slice(span.start, span.stop) for span in self.layout(item, processed).spans]
+        is_one_token = spans[-1].stop - spans[0].start == 1
+        if is_one_token and not item.companion and item.medium.kind not in self._speller.only_one:
+            # Mistral 3 squeezes a lone row's dimension away, and fails.
+            processed = self._speller.process(item._replace(companion=item.medium))
+        rows, is_filled = (x[: len(processed.ids)] for x in tower(processed.inputs))
         if sum(is_filled[span].sum() for span in spans) != is_filled.sum() or not torch.isfinite(rows).all():
             raise ValueError("the model treated this input otherwise than those that it was tried on when it loaded")
         return [rows[span].clone() for span in spans]

@@ -1,6 +1,6 @@
 """Makes a module on stand-in weights cheap to run at its real size, while each value still depends on what it did."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ def leading(values: Any) -> Any:
     return values[0] if isinstance(values, tuple) else values
 
 
-def pass_through(layers: Sequence[Any], is_skipped: Callable[[int], bool]) -> None:
+def pass_through(layers: Iterable[Any], is_skipped: Callable[[int], bool]) -> None:
     """A skipped layer returns its input, in the form in which the last one that ran returned as much."""
     outputs: dict[torch.Size, Any] = {}
 

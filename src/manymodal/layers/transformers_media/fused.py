@@ -24,12 +24,13 @@ def runs_of_layers(module: Any) -> list[Run]:
     stated = getattr(module.config, "vision_feature_layer", None) or ()
     read = [stated] if isinstance(stated, int) else stated  # counted among the tower's input and its layers' outputs
     runs = []
-    for path, layers in module.named_modules():
-        if not (isinstance(layers, torch.nn.ModuleList) and layers and type(layers[0]).__name__ in _LAYER_CLASSES):
+    for path, part in module.named_modules():
+        layers: list[Any] = [*part] if isinstance(part, torch.nn.ModuleList) else []
+        if not layers or type(layers[0]).__name__ not in _LAYER_CLASSES:
             continue
         if not missing_activation((config := layers[0].mlp.config).hidden_act):
             for start, end in pairwise(sorted({0, len(layers), *(index % (len(layers) + 1) for index in read)})):
-                runs.append(Run([f"{path}.{index}" for index in range(start, end)], [*layers][start:end], config))
+                runs.append(Run([f"{path}.{index}" for index in range(start, end)], layers[start:end], config))
     return runs
 
 

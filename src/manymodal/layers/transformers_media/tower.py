@@ -1,6 +1,7 @@
 """All of a multimodal module that comes before its decoder, on our matrices."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ class Tower:
         for name, parameter in list(module.named_parameters(remove_duplicate=False)):
             if name.startswith(leaving):  # which takes no memory, and spoils whatever is made from it
                 put(module, name, torch.full((), torch.nan, device=self._device).expand(parameter.shape))
-        table.forward = embed_tokens.__call__  # a module would be taken for a part of it
+        table.forward = partial(embed_tokens)  # a module would be taken for a part of it
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """A row for each token, and whether the media changed that row."""
