@@ -7,6 +7,7 @@ from manymodal.backends.ops import Attention, Backend, Norm
 from manymodal.backends.rope import Rope
 from manymodal.families.llama import LlamaFamily
 from manymodal.layers.llama import Llama, Variant
+from manymodal.layers.norm import zero_centred
 from manymodal.layers.residual import Layer
 from manymodal.layers.rotary import missing_rope_feature, rope_from_config
 from manymodal.weights.store import Weights
@@ -40,8 +41,7 @@ class Gemma3(Llama):
         return replace(super().attention_spec(index), scale=self.config.query_pre_attn_scalar**-0.5)
 
     def norm(self, weights: Weights, name: str, width: int | None = None) -> Norm:
-        stored = super().norm(weights, name, width)
-        return replace(stored, weight=1 + stored.weight.float())
+        return zero_centred(super().norm(weights, name, width))
 
     def layer(self, index: int, weights: Weights, backend: Backend) -> Layer:
         attention = self.attention(index, weights, backend)
