@@ -154,6 +154,11 @@ def test_a_tokenizer_with_no_template_leaves_the_models_and_one_that_cannot_serv
         source(tiny_text, tokenizer=str(tmp_path), hf_overrides={"vocab_size": 100}).load_family()
 
 
+def test_a_tokenizer_is_named_by_its_folder(tiny_text):
+    with pytest.raises(LoadError, match="Name the folder that holds it"):
+        source(tiny_text, tokenizer=str(tiny_text / "tokenizer.json")).load_family()
+
+
 def test_a_dead_daemons_temporary_folder_is_removed_and_a_live_ones_is_kept(tiny_text, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     live = Overlay(Checkpoint(tiny_text))

@@ -37,7 +37,16 @@ from manymodal.serving.pipeline import Choice, prepare, stream, with_adapter
 T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
 
-_ENTRY_KEYS = ("sampling", "options", "adapters", "draft_model", "tokenizer", "chat_template", "hf_overrides")
+_ENTRY_KEYS = (
+    "sampling",
+    "options",
+    "adapters",
+    "draft_model",
+    "tokenizer",
+    "chat_template",
+    "chat_template_kwargs",
+    "hf_overrides",
+)
 _SCORING_OPTIONS = (
     "instruction",
     "chat_template_kwargs",

@@ -147,6 +147,8 @@ class ModelFiles:
             overlay.write("config.json", overridden(config, entry.hf_overrides))
         if entry.tokenizer and not config_only:
             with about(f"Its tokenizer {entry.tokenizer}"):
+                if expanded(entry.tokenizer).is_file():
+                    raise LoadError("It is a file. Name the folder that holds it.")
                 overlay_parts.add_tokenizer(overlay, self._other(entry.tokenizer).locate())
         if entry.chat_template:
             overlay_parts.add_templates(overlay, read_given_templates(entry.chat_template))

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ Summary = dict[str, list[str]]
 
 _RELOADED_KEYS = {"models", "model_options", *ModelSettings.model_fields}
 _SETTLING_SECONDS = 0.3
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
 def _names(entries: Sequence[ModelEntry]) -> list[str]:
@@ -152,7 +154,7 @@ class Editor:
     def _with(self, entries: list[ModelEntry], **common: Any) -> Settings:
         taken, served = set[str](), set(_names(self._entries))
         for name in _names(entries):
-            if name not in served and (not name.strip() or not name.isprintable()):  # no route could remove it
+            if name not in served and (not name.strip() or _CONTROL.search(name)):  # no route could remove it
                 raise InvalidRequest(f"The name {name[:200]!r} is blank, or holds a control character.", "name")
             if name in taken:
                 raise Conflict(f"The name '{name}' is taken. Choose another, or replace what has it.", "name")
