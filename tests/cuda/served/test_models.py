@@ -51,7 +51,7 @@ def test_layers_with_windows(on_gpu, miniature, enforce_eager):
 
 @pytest.mark.parametrize("name", ["sinks", "Mamba-2", "shared caches", "latent attention", "LongRoPE, recomputed"])
 def test_transformers_layers(on_gpu, tmp_path, name):
-    model = on_gpu(folder := miniatures.adopted(tmp_path, *ADOPTED[name]))
+    model = on_gpu(folder := miniatures.adopted(tmp_path, *ADOPTED[name]), model_impl="transformers")
     assert "layers from transformers" in model.engine.description
     assert_answers_as_transformers(model, folder)
 
