@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from manymodal.core.errors import LoadError
 from manymodal.core.request import RawPrompt
+from manymodal.weights.formats.safetensors import SafetensorsFile
 from tests.support import miniatures
 from tests.support.adopted import ADOPTED
 from tests.support.running import alone, greedy, load, tokens_and_scores
@@ -130,6 +131,21 @@ class Payload:
 
     def __reduce__(self):
         return self.path.touch, ()
+
+
+def test_a_shard_that_is_larger_than_memory_can_be_read(tmp_path):
+    size, values = 1 << 40, torch.arange(4.0)
+    header = {
+        "small": {"dtype": "F32", "shape": [4], "data_offsets": [0, 16]},
+        "vast": {"dtype": "U8", "shape": [size], "data_offsets": [16, 16 + size]},
+    }
+    with (path := tmp_path / "model.safetensors").open("wb") as file:
+        file.write((256).to_bytes(8, "little") + json.dumps(header).encode().ljust(256) + values.numpy().tobytes())
+        file.truncate(file.tell() + size)  # sparse
+    try:
+        assert SafetensorsFile(path).read("small").equal(values)
+    finally:
+        path.unlink()
 
 
 def test_a_bin_file_that_holds_code_or_is_cut_short_is_refused(tiny_text, tmp_path):
