@@ -46,6 +46,13 @@ def test_one_whose_template_rewrites_the_opening_of_the_reply_starts_just_before
     assert length - 20 < prefilled(scheduler, [*SYSTEM[:length], *[9] * 40]).cached_tokens <= length
 
 
+@pytest.mark.parametrize("length", [16, 17, 23, 24])
+def test_a_prompt_of_one_block_is_enough_to_start_from(length):
+    scheduler = recurrent(states=4)
+    replied(scheduler, SYSTEM[:length], 40)
+    assert prefilled(scheduler, [*SYSTEM[:length], *[9] * 40]).cached_tokens == 16
+
+
 def test_another_question_about_a_picture_starts_in_its_last_block():
     scheduler, picture = recurrent(states=5), [MediaSpan(4, 146, b"a", None)]
     cached = [prefilled(scheduler, [*SYSTEM, *[token] * 500], picture).cached_tokens for token in (1, 2, 3)]

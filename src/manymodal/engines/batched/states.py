@@ -25,7 +25,8 @@ def _key(sequence: Sequence, position: int) -> bytes:
 
 def _snapshot_points(sequence: Sequence) -> set[int]:
     """Where another prompt is likely to part from this one: the next turn, or another question about its media."""
-    ends = [sequence.prompt_length - _REWRITTEN_TAIL, *(span.end for span in sequence.media[-1:])]
+    next_turn = max(sequence.prompt_length - _REWRITTEN_TAIL, BLOCK_TOKENS)  # a short prompt has no earlier place
+    ends = [next_turn, *(span.end for span in sequence.media[-1:])]
     return {*map(_block_start, ends), *sequence.branch_points}
 
 
@@ -57,7 +58,8 @@ class StateCache:
         self._let_go(sequence, [position for position in sequence.states if position < end])
         if end % BLOCK_TOKENS == 0:
             self.pool.publish(sequence.states[end], key := _key(sequence, end))
-            if end >= sequence.prompt_length:  # of a reply, only the latest is of use
+            # Of a reply, only the latest is of use.
+            if end >= sequence.prompt_length and end not in _snapshot_points(sequence):
                 if sequence.reply_snapshot != key:
                     self.pool.withdraw(sequence.reply_snapshot)
                 sequence.reply_snapshot = key
