@@ -1,6 +1,7 @@
 """Architectures with no layers of ours, on the batched engine, against transformers' eager `generate`."""
 
 import json
+import logging
 import re
 from dataclasses import replace
 from functools import cache
@@ -49,7 +50,7 @@ def assert_answers_rightly(model, folder):
 
 def matrices_of(model):
     parameters = model.engine.runner.model.module.module.named_parameters(remove_duplicate=False)
-    return {name: x for name, x in parameters if x.ndim > 1 and not re.search("bias$|conv|A_log|dt_proj", name)}
+    return {name: x for name, x in parameters if x.ndim > 1 and not re.search("bias$|conv|A_log|dt_proj|x_proj_|mamba.D|rg_lru", name)}
 
 
 @pytest.mark.parametrize("name", ADOPTED)
@@ -201,6 +202,13 @@ def test_what_would_run_wrongly_is_refused(adopted, monkeypatch, oddity, reason)
     oddity(monkeypatch)
     with pytest.raises(LoadError, match=f"{reason}.*--engine auto or reference"):
         load(adopted("experts"), engine="batched")
+
+
+def test_no_kernels_for_a_gpu_are_advised(adopted, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    monkeypatch.setattr(logging.Logger, "warning_once", logging.Logger.warning)
+    load(adopted("short convolutions"))
+    assert "much slower" not in caplog.text
 
 
 def test_a_scan_that_drops_its_state_between_chunks_is_refused(adopted, monkeypatch):

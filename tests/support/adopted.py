@@ -55,4 +55,12 @@ ADOPTED = {
         _HYBRID | _EXPERTS | {"mamba_n_heads": 6, "mamba_d_state": 8, "shared_intermediate_size": 40},
     ),
     "Mamba-1 alone": ("mamba", _UNSET | {"num_attention_heads": ..., "state_size": 4}),
+    "a scan that starts from zeros": (
+        "zamba",
+        _FOUR | {"layers_block_type": ["mamba", "hybrid"] * 2, "mamba_d_state": 4, "n_mamba_heads": 2},
+    ),
+    "states in the module": (
+        "recurrent_gemma",
+        {"num_hidden_layers": 3, "attention_window_size": WINDOW, "num_attention_heads": 3, "num_key_value_heads": 1},
+    ),
 }

@@ -18,7 +18,8 @@ from manymodal.layers.transformers_model import CannotHonour
 from manymodal.layers.transformers_model.attention import describe_mask
 from manymodal.layers.transformers_model.experts import run_experts
 from manymodal.layers.transformers_model.matrices import RowAdapters, using_adapters
-from manymodal.layers.transformers_model.recurrent import Recur, divert, mixers_of
+from manymodal.layers.transformers_model.mixers import divert, mixers_of
+from manymodal.layers.transformers_model.recurrent import Recur
 
 # Is given q, k and v as [1, heads, rows, size], the mask and the other arguments. Returns [1, rows, heads, size].
 Attend = Callable[[Tensor, Tensor, Tensor, object, Mapping[str, Any]], Tensor]

@@ -1,6 +1,5 @@
-"""Runs a module's own recurrent mixers, such as Mamba's, on the states that the engine keeps for each sequence."""
+"""Hands a module's recurrent mixers, such as Mamba's, the states that the engine keeps for each sequence."""
 
-import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +22,6 @@ Recur = Callable[[int, Mix, Tensor], Tensor]
 
 _KINDS = ("conv_states", "recurrent_states")
 _MOST_STATES = 8  # of each kind, in one layer
-_SCAN_CHUNK = 64  # Mamba-2's scan pads to whole chunks, and its cost for each token grows with their size
 
 
 class StatePart(NamedTuple):
@@ -37,32 +35,6 @@ StateLayout = Sequence[StatePart]
 
 def cache_spec_of(layout: StateLayout) -> CacheSpec:
     return CacheSpec(state_size=sum(math.prod(part.shape) for part in layout))
-
-
-def mixers_of(module: Any) -> list[Any]:
-    """The parts that have a convolution over time and take the cache."""
-    return [
-        part
-        for part in module.modules()
-        if any(isinstance(child, torch.nn.Conv1d) for child in part.children())
-        and "cache" in inspect.signature(part.forward).parameters
-    ]
-
-
-def divert(mixer: Any, number: int, recur: Recur) -> None:
-    own, chunk_size, is_mamba_1 = mixer.forward, getattr(mixer, "chunk_size", None), hasattr(mixer, "dt_proj")
-
-    def forward(hidden_states: Tensor, cache: Any = None, **options: Any) -> Tensor:
-        def mix(x: Tensor, states: Any) -> Tensor:
-            if chunk_size:
-                mixer.chunk_size = min(chunk_size, _SCAN_CHUNK, x.shape[1])
-            if is_mamba_1:  # its scan starts from zeros, except for the rows whose states are asked for
-                states.get_recurrent_states_to_keep = lambda *_: x.shape[1]
-            return own(x, cache=states, **options)
-
-        return recur(number, mix, hidden_states)
-
-    mixer.forward = forward
 
 
 def _cache_of(layer: Any) -> Any:

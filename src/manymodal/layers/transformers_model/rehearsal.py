@@ -18,9 +18,10 @@ from manymodal.backends.step import Segment, step_of
 from manymodal.layers.model import LongRope
 from manymodal.layers.transformers_model import CannotHonour
 from manymodal.layers.transformers_model.attention import AttentionRecorder
+from manymodal.layers.transformers_model.mixers import mixers_of
 from manymodal.layers.transformers_model.model import TransformersModel
 from manymodal.layers.transformers_model.module import PackedModule, long_rope_of, set_implementation
-from manymodal.layers.transformers_model.recurrent import StateLayout, StateRecorder, cache_spec_of, mixers_of
+from manymodal.layers.transformers_model.recurrent import StateLayout, StateRecorder, cache_spec_of
 from manymodal.layers.transformers_model.stand_ins import Uses, put_stand_ins
 
 _CPU = torch.device("cpu")
