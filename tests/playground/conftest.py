@@ -10,6 +10,7 @@ from tests.support.http import serving
 from tests.support.outside import unavailable
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+FORGET = "sessionStorage.clear(), void window.indexedDB?.deleteDatabase('manymodal')"
 REPORT_VIOLATIONS = "addEventListener('securitypolicyviolation', (e) => reportError(new Error(e.violatedDirective)))"
 
 
@@ -42,7 +43,7 @@ def visit(page):
                 stack.callback(page.remove_listener, event, listener)
             stack.callback(page.unroute_all)
             stack.callback(page.goto, "about:blank")
-            stack.callback(page.evaluate, "sessionStorage.clear()")  # a later server may get the same port
+            stack.callback(page.evaluate, FORGET)  # a later server may get the same port
             page.set_viewport_size({"width": 1000, "height": 600})
             page.goto(api.url)
             return Playground(page, api)

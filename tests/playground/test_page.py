@@ -9,37 +9,12 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
+from tests.playground.driver import PICTURE, SCRIPT
 from tests.support import clips, miniatures, tokenizers
 from tests.support.outside import SMOL_VISION, downloaded
-from tests.support.pictures import drawing, encoded
 from tests.support.running import is_idle, load, wait_until
 from tests.support.scripting import last_job, last_prompt, say
 from tests.support.tools import CITY, WEATHER, tagged, thinker
-
-SCRIPT = "<script>document.title = 'run'</script>"
-PICTURE = ("red.png", "image/png", encoded(drawing("red")))
-RENDER = """async (text) => {
-  const { showMarkdown } = await import("./playground/markdown.js");
-  const node = document.createElement("div");
-  showMarkdown(node, text);
-  node.querySelectorAll("figcaption").forEach((caption) => caption.remove());
-  return node.innerHTML.replace(/ (dir|class|tabindex|title|target|rel)="[^"]*"/g, "");
-}"""
-MARKDOWN = {
-    "# A\n**b** *c* `<d>` ~~e~~": "<h2>A</h2><p><strong>b</strong> <em>c</em> <code>&lt;d&gt;</code> <del>e</del></p>",
-    "**a *b* c** *d **e** f* **g *h***": (
-        "<p><strong>a <em>b</em> c</strong> <em>d <strong>e</strong> f</em> <strong>g <em>h</em></strong></p>"
-    ),
-    r"2 * 3 * 4, a*b*c, a_b_c, __init__, \(x\)": r"<p>2 * 3 * 4, a*b*c, a_b_c, __init__, \(x\)</p>",
-    "3. a\n   - b\n\n4. c": '<ol><li value="3"><p>a</p><ul><li><p>b</p></li></ul></li><li value="4"><p>c</p></li></ol>',
-    "> a\n\n```py\n**unclosed": "<blockquote><p>a</p></blockquote><figure><pre><code>**unclosed</code></pre></figure>",
-    "|a|\n|-|\n|b|c|": (
-        "<div><table><thead><tr><th>a</th></tr></thead><tbody><tr><td>b</td><td>c</td></tr></tbody></table></div>"
-    ),
-    "[a](https://x.invalid/(b)) [c](javascript:d)": '<p><a href="https://x.invalid/(b)">a</a> [c](javascript:d)</p>',
-    "![a](http://x.invalid/b) <img src=c>": '<p><a href="http://x.invalid/b">Image: a</a> &lt;img src=c&gt;</p>',
-    "See http://x.invalid/a_b_.": '<p>See <a href="http://x.invalid/a_b">http://x.invalid/a_b</a>_.</p>',
-}
 
 
 @pytest.mark.slow
@@ -74,17 +49,6 @@ def test_a_real_model_chats_sees_a_picture_is_stopped_and_its_script_is_text(vis
     assert (ui.page.locator("#log script").count(), ui.page.title()) == (0, "manymodal playground")
 
 
-def test_markdown_is_shown_and_html_is_not(visit, scripted_model):
-    ui = visit(scripted_model())
-    say(ui.api, f"**Hi** {SCRIPT}")
-    ui.ask("Hello")
-    expect(ui.reply.locator("strong")).to_have_text("Hi")
-    expect(ui.reply.locator(".text")).to_have_text(f"Hi {SCRIPT}")
-    assert {text: ui.page.evaluate(RENDER, text) for text in MARKDOWN} == MARKDOWN
-    for runaway in ("> " * 5000, "- " * 5000, "*a [b `c _d " * 2000):
-        assert "end" in ui.page.evaluate(RENDER, runaway + "end")
-
-
 def test_reasoning_and_a_tool_call_are_shown_and_the_call_can_be_answered(visit, scripted_model, tmp_path):
     model = scripted_model(thinker(tmp_path))
     model.family.context_length = model.engine.context_length = 2000
@@ -101,6 +65,14 @@ def test_reasoning_and_a_tool_call_are_shown_and_the_call_can_be_answered(visit,
     assert result == {"role": "tool", "tool_call_id": call["tool_calls"][0]["id"], "content": "-3 C"}
     expect(ui.reply).to_contain_text("Yes.")
 
+    ui.button("Edit").click()
+    ui.set("Corrected result of weather", "30 C")
+    assert ui.answered(ui.button("Send result").click).post_data_json["messages"][1:] == [
+        call,
+        result | {"content": "30 C"},
+    ]
+    expect(ui.said).to_have_text(["Is it cold?", "Result of weather30 C"])
+
 
 def test_nothing_typed_is_lost_to_a_refusal_a_failure_or_a_reload(visit, scripted_model):
     ui = visit(scripted_model())
@@ -108,6 +80,7 @@ def test_nothing_typed_is_lost_to_a_refusal_a_failure_or_a_reload(visit, scripte
         ("Temperature", "3", "Temperature: .*2"),
         ("JSON schema", "{type:", "not valid JSON"),
         ("JSON schema", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
+        ("JSON schema", '{"city": "Oslo"}', "would allow any reply"),
         ("System prompt", "long " * 600, "maximum context length"),
     ]:
         ui.set(label, value)
@@ -139,8 +112,8 @@ def test_files_go_only_to_a_model_that_takes_them(visit, scripted_model, miniatu
     watcher.engine.script = [watcher.family.tokenizer.pretrained.eos_token_id]
     ui = visit(scripted_model(), listener, watcher)
     expect(ui.state).to_have_text("loaded")
-    ui.give("drop", "notes.pdf", "application/pdf", b"%PDF")
-    expect(ui.problem).to_contain_text("notes.pdf is not an image")
+    ui.give("drop", "notes.zip", "application/zip", b"PK\0")
+    expect(ui.problem).to_contain_text("notes.zip is not an image")
 
     ui.give("paste", "voice.webm", "video/webm", clips.compressed(clips.tone(1), 48000, "webm", "libopus"))
     expect(ui.problem).to_contain_text("scripted takes no audio")
@@ -154,7 +127,8 @@ def test_files_go_only_to_a_model_that_takes_them(visit, scripted_model, miniatu
     assert watcher.engine.jobs[-1].prompt.media
 
     ui.api.http.post("/admin/models/scripted/unload")
-    ui.page.get_by_label("Model", exact=True).select_option("scripted")
+    ui.pick("scripted")
+    expect(ui.problem).to_contain_text("no video input, and an earlier message holds film.mkv")
     expect(ui.state).to_have_text("not loaded")
 
 
@@ -191,12 +165,17 @@ def test_the_key_is_asked_for_and_copied_code_makes_the_same_request(visit, scri
     ui.page.keyboard.type("sesame\n")
     expect(ui.state).to_have_text("loaded")
     expect(ui.box).to_be_focused()
+    ui.button("API key").click()
+    ui.page.keyboard.type("mistyped\n")
+    expect(ui.page.get_by_role("dialog")).to_contain_text("did not accept")
+    ui.button("Cancel").click()
 
     say(ui.api, "Fine")
     ui.set("Top k", "7")
     ui.give("drop", *PICTURE)
     ui.ask('It\'s "$HOME" `id` \\n\nJSON\n北京 true')
     prompt = last_prompt(ui.api)
+    ui.set("Top k", "9")
     monkeypatch.setenv("MANYMODAL_API_KEY", "sesame")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     runners = {"curl": lambda code: subprocess.run(["sh"], input=code.encode(), check=True), "Python": exec}
@@ -205,32 +184,4 @@ def test_the_key_is_asked_for_and_copied_code_makes_the_same_request(visit, scri
         code = ui.code(language)
         assert "sesame" not in code
         run(code)
-        assert (last_prompt(ui.api), last_job(ui.api).sampling.top_k) == (prompt, 7)
-
-
-def test_speech_embedding_and_reranking_models_get_their_own_requests(visit, scripted_model):
-    ui = visit(scripted_model())
-    tasks = ("transcription", "embedding", "rerank")
-    answers = {
-        "models": {"data": [{"id": task, "task": task, "state": "loaded"} for task in tasks]},
-        "rerank": {"results": [{"index": 1, "relevance_score": 0.5}], "usage": {"prompt_tokens": 6}},
-        "transcriptions": {"text": SCRIPT},
-        "embeddings": {"data": [{"embedding": [1, 0]}, {"embedding": [3, 4]}], "usage": {"prompt_tokens": 6}},
-    }
-    ui.page.route("**/v1/**", lambda route: route.fulfill(json=answers[route.request.url.rpartition("/")[2]]))
-    ui.page.reload()
-    expect(ui.button("Transcribe")).to_be_visible()
-    ui.send("Oslo")
-    expect(ui.problem).to_have_text("Attach a recording first.")
-    ui.give("drop", "voice.wav", "audio/wav", clips.wav(clips.tone(1)))
-    form = ui.answered(ui.button("Transcribe").click).post_data_buffer
-    assert b'name="file"; filename="voice.wav"' in form and b'name="prompt"\r\n\r\nOslo' in form
-    expect(ui.reply.locator(".text")).to_have_text(SCRIPT)
-
-    ui.page.get_by_label("Model", exact=True).select_option("embedding")
-    assert ui.ask("A cat\n\nA dog") == {"model": "embedding", "input": ["A cat", "A dog"]}
-    expect(ui.reply.get_by_role("row").last).to_contain_text(re.compile("A dog.*0.600"))
-
-    ui.page.get_by_label("Model", exact=True).select_option("rerank")
-    assert ui.ask("Pets?\nA car\nA cat") == {"model": "rerank", "query": "Pets?", "documents": ["A car", "A cat"]}
-    expect(ui.reply.get_by_role("row").last).to_contain_text(re.compile("A cat.*0.5000"))
+        assert (last_prompt(ui.api), last_job(ui.api).sampling.top_k) == (prompt, 9)

@@ -18,6 +18,7 @@ from manymodal.server.errors import install_error_handlers
 from manymodal.server.http_server import HttpServer
 from manymodal.server.metrics import Metrics
 from manymodal.server.notice_headers import NOTICE_HEADERS
+from manymodal.server.playground import rendering
 from manymodal.server.playground import routes as playground
 from manymodal.server.records import KeepRecords
 from manymodal.server.reloading import Reloading
@@ -43,7 +44,7 @@ def create_app(catalog: Catalog, reloading: Reloading | None = None) -> ASGIApp:
     api.state.editor = Editor(catalog, reloading.read_config if reloading else None)
     api.state.metrics = Metrics(catalog)
     api.state.responses = ResponseStore(settings.response_store_bytes, settings.response_store_file)
-    for routes in (text, speech, embeddings, rerank, models, tokenizer, operator, changes, playground):
+    for routes in (text, speech, embeddings, rerank, models, tokenizer, operator, changes, playground, rendering):
         api.include_router(routes.router)
     install_error_handlers(api)
 

@@ -29,6 +29,7 @@ class Record:
     model: str = ""  # as the operator named it, so it is safe as a label
     error: str = ""  # a code, since a message may quote the prompt
     body: bytes | None = None
+    is_routine: bool = False  # so frequent that only its failure is logged
     samples: int = 1
     comes_by_token: bool = False  # unlike a transcript or embeddings
     first_token: float | None = None
@@ -85,7 +86,7 @@ class KeepRecords:
             self._log(scope, record)
 
     def _log(self, scope: Scope, record: Record) -> None:
-        if scope["path"] in PROBES and record.status == 200:
+        if (record.is_routine or scope["path"] in PROBES) and record.status == 200:
             return
         fields: dict[str, Any] = {"id": record.id, "method": scope["method"], "path": scope["path"][:200]}
         fields |= {"status": record.status, "seconds": round(time.monotonic() - record.started, 3)}

@@ -1,4 +1,5 @@
 // Talks to the daemon. A request is {route, json} or {route, form}, and paths are relative, to work behind a proxy.
+// It may have `places`, which gives the user's name for each of its parts, such as a file's for messages[0].content[1].
 
 import { Problem } from "./problems.js";
 import { recall, remember } from "./storage.js";
@@ -6,6 +7,9 @@ import { recall, remember } from "./storage.js";
 // The server hangs up on a larger body, which a browser reports as a network failure.
 export const BODY_MIB = 72;
 
+const RENDER_MS = { markdown: 15_000, picture: 120_000 };
+
+const rendering = {};
 let key = recall("key") ?? "";
 
 export const hasKey = () => Boolean(key);
@@ -15,15 +19,16 @@ export function setKey(value) {
   remember("key", (key = value));
 }
 
-function headers() {
+function headers(key) {
   // A header holds bytes, and the server reads a key's as UTF-8.
   return key ? { authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
 }
 
-async function call(route, options) {
+async function call(route, options, offeredKey = key) {
   let response;
   try {
-    response = await fetch(`${baseUrl()}/${route}`, { ...options, headers: { ...headers(), ...options.headers } });
+    const all = { ...headers(offeredKey), ...options.headers };
+    response = await fetch(`${baseUrl()}/${route}`, { ...options, headers: all });
   } catch (error) {
     throw error.name === "AbortError" ? error : new Problem("The server cannot be reached. Check that it is running.");
   }
@@ -33,8 +38,15 @@ async function call(route, options) {
   throw new Problem(message, { status: response.status, code: error?.code });
 }
 
-export async function listModels() {
-  return (await (await call("models", { cache: "no-store" })).json()).data;
+export async function listModels(offeredKey = key) {
+  return (await (await call("models", { cache: "no-store" }, offeredKey)).json()).data;
+}
+
+/** Has the server render markdown or a picture. One of each goes at a time, since the server queues only so many. */
+export function render(kind, body) {
+  const ask = () =>
+    call(`../playground/${kind}`, { method: "POST", body, signal: AbortSignal.timeout(RENDER_MS[kind]) });
+  return (rendering[kind] = Promise.resolve(rendering[kind]).then(ask, ask));
 }
 
 export function post({ route, json, form }, signal) {

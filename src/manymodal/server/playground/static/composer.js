@@ -38,7 +38,7 @@ function setMedia(items) {
   fill(byId("tray"), media.map(chip));
 }
 
-function setDraft(draft) {
+export function setDraft(draft) {
   box.value = draft.text;
   box.dispatchEvent(new Event("input"));
   setMedia(draft.media);
@@ -48,12 +48,13 @@ export const clearDraft = () => setDraft({ text: "", media: [] });
 
 /** Puts a message back, ahead of whatever has been typed since. */
 export function restoreDraft(draft) {
-  setDraft({ text: [draft.text, box.value].filter(Boolean).join("\n\n"), media: [...draft.media, ...media] });
+  const others = media.filter(({ id }) => !draft.media.some((item) => item.id === id));
+  setDraft({ text: [draft.text, box.value].filter(Boolean).join("\n\n"), media: [...draft.media, ...others] });
 }
 
 function attach(files) {
   reading = reading.then(async () => {
-    const results = await Promise.allSettled(files.map(readMedia));
+    const results = await Promise.allSettled(files.map((file) => readMedia(file)));
     setMedia([...media, ...results.flatMap(({ value }) => value ?? [])]);
     announce(`Attached: ${media.map(({ file }) => file.name).join(", ") || "nothing"}`);
     const refusals = results.flatMap(({ reason }) => reason?.message ?? []);

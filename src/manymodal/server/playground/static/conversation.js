@@ -1,126 +1,194 @@
-// The exchanges so far, and the one under way. An exchange is {task, draft, request, card, node, outcome}.
+// What can be done to the open conversation: send, stop, retry, edit, and turn to another.
 
-import { ReplyCard, userCard } from "./card.js";
+import { cardOf, forgetCards, showCards } from "./card.js";
 import { copyButton } from "./clipboard.js";
-import { clearDraft, restoreDraft, showBusy } from "./composer.js";
+import { clearDraft, currentDraft, restoreDraft, setDraft, showBusy } from "./composer.js";
+import { enter, keep, thread } from "./current.js";
 import { announce, button, byId, el, fill } from "./dom.js";
 import { askForKey } from "./key.js";
-import { pickedModel, refreshModels } from "./models.js";
-import { Problem, clearProblem, showProblem } from "./problems.js";
+import { pick, pickedModel, refreshModels } from "./models.js";
+import { Problem, clearProblem, inUsersWords, showNotice, showProblem } from "./problems.js";
+import { follow } from "./scrolling.js";
 import { taskOf } from "./tasks.js";
+import { begin, conclude, newThread, pathTo, turnTo, versionsOf } from "./thread.js";
+import { resultsForm } from "./tool-results.js";
 
-const NEAR_THE_END_PX = 40;
+const SAVE_EVERY_MS = 500;
 
-const log = byId("log");
-const scroller = byId("scroller");
-let exchanges = [];
 let running = null;
-let isFollowing = true;
 
 export const isBusy = () => running !== null;
 export const stop = () => running?.controller.abort();
-export const latestRequest = () => (running?.exchange ?? exchanges.at(-1))?.request;
+export const lastExchange = () => thread.exchanges[thread.leaf];
 
-export function requestFor(draft, earlier = exchanges) {
+const edited = () => thread.exchanges[thread.editing?.index];
+const parentFor = (replacing) => (replacing ? replacing.parent : thread.leaf);
+
+/** A reply that is still awaited cannot be part of a history. */
+export const earlierThanDraft = (replacing = edited()) =>
+  pathTo(thread, parentFor(replacing)).filter(({ outcome }) => outcome);
+
+/** What would be sent, as the next message or in place of an exchange. */
+export function plan(written, replacing = edited()) {
   const model = pickedModel();
   if (!model) throw new Problem("There is no model to send this to, as the server has not listed any yet.");
-  return taskOf(model).request(model, draft, earlier);
+  const task = taskOf(model);
+  const earlier = earlierThanDraft(replacing);
+  const draft = task.completed?.(model, written, earlier) ?? written;
+  return { model, task, earlier, draft, request: task.request(model, draft, earlier) };
 }
 
-function tick(id) {
-  byId(id).click();
+function change(act) {
+  act();
   clearProblem();
-  byId("message").focus();
+  showThread();
+  keep();
 }
 
-function report(error) {
-  if (error.status === 401) askForKey();
-  if (error.code === "context_length_exceeded" && exchanges.length && !byId("truncate").checked) {
-    error.remedies = [button("Drop old turns", () => tick("truncate"))];
-  } else if (error.message.includes("no chat template")) {
-    error.remedies = [button("Complete raw text instead", () => tick("raw"))];
+function edit(exchange) {
+  if (exchange.draft.results) {
+    const submit = (results) => send({ ...exchange.draft, results }, "results", exchange);
+    return cardOf(exchange).offerCorrection(resultsForm(exchange.draft.results, submit));
   }
-  showProblem(error);
-}
-
-function takeBack(exchange) {
-  exchanges.pop().node.remove();
-  restoreDraft(exchange.draft);
+  if (thread.editing) return;
+  if (pickedModel() && taskOf(pickedModel()).name !== exchange.task) pick(exchange.model);
+  change(() => {
+    const aside = currentDraft();
+    restoreDraft(exchange.draft);
+    thread.editing = { index: exchange.index, aside, text: currentDraft().text };
+  });
   byId("message").focus();
 }
 
-function offerActions(exchange) {
-  const { draft, outcome, card } = exchange;
-  fill(
-    card.actions,
-    outcome.text && copyButton(() => outcome.text),
-    button("Retry", () => send(draft, { replacing: exchange }), "quiet while-last"),
-    !draft.results && button("Edit", () => takeBack(exchange), "quiet while-last"),
+/** A text that has been changed stays in the box. */
+export function cancelEdit() {
+  change(() => {
+    if (currentDraft().text === thread.editing.text) setDraft(thread.editing.aside);
+    thread.editing = null;
+  });
+}
+
+function versionPicker(exchange) {
+  const versions = versionsOf(thread, exchange);
+  const at = versions.indexOf(exchange);
+  const arrow = (sign, ariaLabel, other) => {
+    const onclick = () => change(() => turnTo(thread, other));
+    return el("button", { className: "quiet", ariaLabel, disabled: !other, onclick }, sign);
+  };
+  const [back, on] = [arrow("‹", "Earlier version", versions[at - 1]), arrow("›", "Later version", versions[at + 1])];
+  return (
+    versions.length > 1 && el("span", { className: "hint when-idle" }, back, `${at + 1} of ${versions.length}`, on)
   );
 }
 
-/** If no reply comes, everything is put back as it was: the draft in its box, and the exchange that it would replace. */
-export async function send(draft, { isFromComposer = false, replacing = null } = {}) {
-  if (running) return showProblem(new Problem("A reply is still coming. Wait for it, or stop it."));
-  const earlier = exchanges.filter((exchange) => exchange !== replacing);
-  let request;
+function offerActions(exchange) {
+  const { draft, outcome } = exchange;
+  const card = cardOf(exchange);
+  const isLast = exchange === lastExchange();
+  fill(
+    card.actions,
+    versionPicker(exchange),
+    outcome.text && copyButton(() => outcome.text),
+    isLast && button("Retry", () => send(draft, "retry", exchange), "quiet when-idle"),
+    button(isLast ? "Edit" : "Edit from here", () => edit(exchange), "quiet when-idle"),
+  );
+  const calls = outcome.message?.tool_calls?.map(({ id, function: { name } }) => ({ id, name }));
+  if (calls) card.offerAnswer(() => resultsForm(calls, (results) => send({ text: "", media: [], results }, "results")));
+}
+
+function showThread() {
+  const path = pathTo(thread, thread.leaf);
+  showCards(path, edited());
+  path.filter(({ pending }) => !pending).forEach(offerActions);
+  document.body.classList.toggle("editing", Boolean(thread.editing));
+}
+
+export function redraw() {
+  if (running) return;
+  forgetCards();
+  showThread();
+}
+
+async function report(error, planned) {
+  if (error.status === 401) askForKey();
+  const remedies = (await planned.task.remedies?.(error, planned)) ?? [];
+  showProblem(new Problem(inUsersWords(error.message, planned.request.places), { remedies }));
+}
+
+async function receive(exchange, { task, request }, signal) {
+  const card = cardOf(exchange);
+  const saving = setInterval(keep, SAVE_EVERY_MS);
+  let frame = null;
+  const update = (outcome) => {
+    if (!exchange.outcome && pickedModel()?.state !== "loaded") refreshModels();
+    exchange.outcome = { ...outcome, isPartial: true };
+    frame ??= requestAnimationFrame(() => {
+      frame = null;
+      card.paint(false);
+    });
+  };
   try {
-    request = requestFor(draft, earlier);
+    exchange.outcome = await task.run(request, signal, update);
+  } catch (error) {
+    if (!exchange.outcome) throw error;
+    exchange.outcome.notes.push(signal.aborted ? { text: "Stopped." } : { text: error.message, kind: "error" });
+  } finally {
+    clearInterval(saving);
+    cancelAnimationFrame(frame);
+  }
+  await card.paint(true);
+}
+
+/** If no reply comes, everything is put back as it was: the draft in its box, and the version on show. */
+export async function send(written, origin, replacing = edited()) {
+  if (running) return showProblem(new Problem("A reply is still coming. Wait for it, or stop it."));
+  let planned;
+  try {
+    planned = plan(written, replacing);
   } catch (error) {
     return showProblem(error);
   }
-  const model = pickedModel();
-  const card = new ReplyCard(model.id, () => pickedModel()?.state === "loaded" || refreshModels());
-  const node = el("div", { className: "exchange" }, userCard(draft), card.node);
-  const exchange = { task: taskOf(model), draft, request, card, node };
+  const { model, task, draft } = planned;
+  const exchange = begin(thread, { parent: parentFor(replacing), task: task.name, model: model.id, draft }, origin);
   const controller = new AbortController();
-  running = { exchange, controller };
+  running = { controller };
   running.ended = new Promise((resolve) => (running.end = resolve));
-  clearProblem();
-  if (isFromComposer) clearDraft();
-  replacing?.node.remove();
-  log.append(node);
-  isFollowing = true;
+  change(() => origin === "box" && clearDraft());
+  follow();
   showBusy(true);
   announce("Sent.");
   if (model.state !== "loaded") refreshModels();
-  try {
-    exchange.outcome = await exchange.task.run(exchange, { signal: controller.signal, earlier, send });
-    exchanges = [...earlier, exchange];
-    card.end();
-    offerActions(exchange);
-    clearProblem();
-    announce("The reply has ended.");
-  } catch (error) {
-    node.replaceWith(...(replacing ? [replacing.node] : []));
-    if (isFromComposer) restoreDraft(draft);
-    if (controller.signal.aborted) announce("Stopped.");
-    else report(error);
-  }
+  const failure = await receive(exchange, planned, controller.signal).catch((error) => error);
+  clearProblem();
+  if (failure && !controller.signal.aborted) await report(failure, planned);
+  else announce(controller.signal.aborted ? "Stopped." : "The reply has ended.");
+  const { isWorse, goesBackToBox } = conclude(thread);
+  if (exchange.outcome) await keep();
+  if (goesBackToBox) restoreDraft(written);
+  if (isWorse)
+    showNotice(`${exchange.outcome.notes.at(-1).text} The whole answer stays. Press › for the new fragment.`);
+  keep();
+  showThread();
   running.end();
   running = null;
   showBusy(false);
   refreshModels();
 }
 
-export async function startAfresh() {
+export async function open(next) {
   stop();
   await running?.ended;
-  exchanges = [];
-  fill(log);
+  enter(next);
   clearProblem();
-  byId("message").focus();
+  redraw();
+  follow();
 }
 
-/** The view follows a growing reply, until the reader scrolls up. */
-export function followReplies() {
-  let top = 0;
-  scroller.onscroll = () => {
-    const isAtTheEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END_PX;
-    isFollowing = isAtTheEnd || (isFollowing && scroller.scrollTop >= top);
-    top = scroller.scrollTop;
-  };
-  const observer = new ResizeObserver(() => isFollowing && scroller.scrollTo(0, scroller.scrollHeight));
-  observer.observe(log);
-  observer.observe(scroller);
+export async function startAfresh() {
+  const left = thread;
+  if (left.exchanges.length) {
+    await open(newThread());
+    if (left.exchanges.length) showNotice("This is a new chat.", [button("Undo", () => open(left))]);
+  }
+  byId("message").focus();
 }

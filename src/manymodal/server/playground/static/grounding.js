@@ -1,6 +1,7 @@
 // Draws a reply's boxes and its action over the picture. Coordinates are in the picture's own pixels.
 
 import { el } from "./dom.js";
+import { uprightUrl } from "./media.js";
 
 const ARROWS = { SCROLL_UP: "↑", SCROLL_DOWN: "↓", SCROLL_LEFT: "←", SCROLL_RIGHT: "→", TYPE: "I" };
 const COLOURS = 5;
@@ -48,7 +49,12 @@ function pointer({ name, arguments: { box } }, size) {
 }
 
 export function groundingFigure({ image: size, boxes, action, points = [] }, picture) {
-  const photo = el("img", { src: picture.previewUrl, alt: picture.file.name, onerror: () => photo.remove() });
+  const photo = el("img", { alt: picture.file.name });
+  const missing = el("span", { className: "banner" }, `${picture.file.name} cannot be shown just now.`);
+  uprightUrl(picture).then(
+    (url) => (photo.src = url),
+    () => photo.replaceWith(missing),
+  );
   const shapes = svg(
     "svg",
     { viewBox: `0 0 ${size.width} ${size.height}`, "aria-hidden": true },

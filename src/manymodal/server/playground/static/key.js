@@ -15,17 +15,19 @@ export function startKeyDialog(onAccepted) {
   byId("open-key").hidden = !hasKey();
   byId("open-key").onclick = askForKey;
   byId("close-key").onclick = () => dialog.close();
+  dialog.onclose = () => (byId("key").value = "");
   byId("key-form").onsubmit = async (event) => {
     event.preventDefault();
-    setKey(byId("key").value.trim());
+    const offered = byId("key").value.trim();
     try {
-      await listModels();
+      await listModels(offered);
     } catch (error) {
       byId("key-problem").textContent = error.status === 401 ? "The server did not accept that key." : error.message;
       byId("key").select();
       return;
     }
-    byId("key").value = "";
+    if (!dialog.open) return; // it was cancelled meanwhile
+    setKey(offered);
     dialog.close();
     onAccepted();
   };

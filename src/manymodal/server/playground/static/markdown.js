@@ -1,145 +1,95 @@
-// Markdown's blocks. Each reader takes the lines and where to start, and gives a node and where it ended, or nothing.
+// Shows Markdown as it streams. The server parses it into nodes: strings, and [tag, attributes, ...children].
 
+import { render } from "./api.js";
 import { copyButton } from "./clipboard.js";
-import { el } from "./dom.js";
-import { inline } from "./markdown-inline.js";
+import { el, patch } from "./dom.js";
 
-const MAX_DEPTH = 12;
-const FENCE = /^( *)(`{3,}(?!.*`)|~{3,})(.*)$/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)$/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
-const DIVIDER_CELL = /^:?-+:?$/;
-
-const indentOf = (line) => line.search(/[^ ]|$/);
-const unindented = (line, most) => line.slice(Math.min(most, indentOf(line)));
-
-function endOf(lines, start, belongs) {
-  let end = start;
-  while (end < lines.length && belongs(lines[end], end)) end++;
-  return end;
-}
+const MATHML = "http://www.w3.org/1998/Math/MathML";
+const PAUSE_MS = 150;
+const CHARACTERS_A_MS = 20;
+const TAKES_MORE_TEXT = "p, h2, h3, h4, h5, h6, ul, ol, li, blockquote, figure, pre, pre > code";
 
 export function codeBlock(text, caption = "") {
-  const head = el(
-    "figcaption",
-    {},
-    el("span", {}, caption),
-    copyButton(() => text),
-  );
-  return el("figure", { className: "code-block" }, head, el("pre", { tabIndex: 0 }, el("code", {}, text)));
+  const code = el("code", {}, new Text(text));
+  const copy = copyButton(() => code.firstChild.data);
+  const head = el("figcaption", {}, el("span", {}, caption), copy);
+  return el("figure", { className: "code-block" }, head, el("pre", { tabIndex: 0 }, code));
 }
 
-/** One that is not closed yet runs to the end, as it does while it streams. */
-function fenced(lines, start) {
-  const [, indent, fence, language] = lines[start].match(FENCE) ?? [];
-  if (!fence) return null;
-  const closes = (line) => line.trim().startsWith(fence) && !line.trim().replaceAll(fence[0], "");
-  const end = endOf(lines, start + 1, (line) => !closes(line));
-  const code = lines.slice(start + 1, end).map((line) => unindented(line, indent.length));
-  return [codeBlock(code.join("\n"), language.trim()), end + 1];
+function build(node, isMaths = false) {
+  if (typeof node === "string") return new Text(node);
+  const [tag, attributes, ...children] = node;
+  if (tag === "pre") return codeBlock(children[0], attributes.caption);
+  isMaths ||= tag === "math";
+  const element = isMaths ? document.createElementNS(MATHML, tag) : el(tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  for (const child of children) if (child) element.append(build(child, isMaths));
+  return element;
 }
 
-function heading(lines, start) {
-  const match = lines[start].match(HEADING);
-  return match && [el(`h${Math.min(match[1].length + 1, 6)}`, {}, inline(match[2])), start + 1];
-}
-
-function rule(lines, start) {
-  return RULE.test(lines[start]) && [el("hr"), start + 1];
-}
-
-function quote(lines, start, depth) {
-  const end = endOf(lines, start, (line) => QUOTE.test(line));
-  const inner = lines.slice(start, end).map((line) => line.replace(QUOTE, ""));
-  return end > start && [el("blockquote", {}, blocks(inner, depth + 1)), end];
-}
-
-function list(lines, start, depth) {
-  const first = lines[start].match(ITEM);
-  if (!first) return null;
-  const items = [];
-  let at = start;
-  for (let match = first; match && !match[2] === !first[2]; match = lines[at]?.match(ITEM)) {
-    const [marker, indent, number] = match;
-    const end = endOf(lines, at + 1, (line) => !line.trim() || indentOf(line) > indent.length + 1);
-    const rest = lines.slice(at + 1, end).map((line) => unindented(line, marker.length));
-    const content = blocks([lines[at].slice(marker.length), ...rest], depth + 1);
-    items.push(el("li", number ? { value: Number(number) } : {}, content));
-    at = end;
+/** What the server cannot render is shown as it was written. */
+async function blocksOf(source) {
+  try {
+    return await (await render("markdown", source)).json();
+  } catch {
+    return [{ line: 0, node: ["p", { dir: "auto" }, source] }];
   }
-  return [el(first[2] ? "ol" : "ul", {}, items), at];
 }
 
-function cellsOf(line) {
-  const inner = line.trim().replace(/^\||(?<!\\)\|$/g, "");
-  return inner.split(/(?<!\\)\|/).map((cell) => cell.trim());
+function endOf(node) {
+  return node.lastChild?.matches?.(TAKES_MORE_TEXT) ? endOf(node.lastChild) : node;
 }
 
-function startsTable(lines, at) {
-  const divider = lines[at + 1] ?? "";
-  return lines[at].includes("|") && divider.includes("|") && cellsOf(divider).every((cell) => DIVIDER_CELL.test(cell));
-}
+/** Only the blocks that can still change are parsed again, and until then the newest words show as plain text. */
+export class MarkdownView {
+  #container;
+  #newest = el("span", { className: "verbatim" });
+  #text = "";
+  #isWhole = false;
+  #rendered = 0;
+  #settled = { characters: 0, blocks: 0 };
+  #work = null;
 
-function table(lines, start) {
-  if (!startsTable(lines, start)) return null;
-  const end = endOf(lines, start + 2, (line) => line.includes("|"));
-  const sides = cellsOf(lines[start + 1]).map((cell) =>
-    !cell.endsWith(":") ? "" : cell[0] === ":" ? "centred" : "right",
-  );
-  const row = (line, tag) =>
-    el(
-      "tr",
-      {},
-      cellsOf(line).map((cell, i) => el(tag, { className: sides[i] ?? "" }, inline(cell))),
-    );
-  const body = el(
-    "tbody",
-    {},
-    lines.slice(start + 2, end).map((line) => row(line, "td")),
-  );
-  return [el("div", { className: "wide" }, el("table", {}, el("thead", {}, row(lines[start], "th")), body)), end];
-}
-
-/** Many models start with one space. A deeper indent is kept, as it may be code. */
-function paragraph(lines, start) {
-  const opensBlock = (line, at) =>
-    [FENCE, HEADING, RULE, QUOTE, ITEM].some((x) => x.test(line)) || startsTable(lines, at);
-  const end = endOf(lines, start + 1, (line, at) => line.trim() && !opensBlock(line, at));
-  return [
-    el(
-      "p",
-      { dir: "auto" },
-      inline(
-        lines
-          .slice(start, end)
-          .join("\n")
-          .replace(/^ (?! )/, ""),
-      ),
-    ),
-    end,
-  ];
-}
-
-const READERS = [fenced, heading, rule, quote, list, table, paragraph];
-
-function blocks(lines, depth) {
-  if (depth > MAX_DEPTH) return [el("p", {}, lines.join("\n"))];
-  const nodes = [];
-  for (let at = 0; (at = endOf(lines, at, (line) => !line.trim())) < lines.length;) {
-    const [node, end] = READERS.reduce((found, read) => found || read(lines, at, depth), null);
-    nodes.push(node);
-    at = end;
+  constructor(container) {
+    this.#container = container;
   }
-  return nodes;
-}
 
-/** Blocks that have not changed stay in place, so that they can be selected while the rest streams. */
-export function showMarkdown(container, text) {
-  const fresh = blocks(text.split(/\r?\n/), 0);
-  const shown = [...container.children];
-  const same = endOf(fresh, 0, (node, at) => node.isEqualNode(shown[at] ?? null));
-  shown.slice(same).forEach((node) => node.remove());
-  container.append(...fresh.slice(same));
+  /** The text may only grow. Resolves once all of it is rendered. */
+  show(text, isWhole = true) {
+    this.#text = text.trimEnd();
+    this.#isWhole = isWhole;
+    this.#showNewest();
+    if (this.#rendered < this.#text.length) this.#work ??= this.#catchUp();
+    return this.#work;
+  }
+
+  #showNewest() {
+    this.#newest.remove();
+    this.#newest.textContent = this.#text.slice(this.#rendered);
+    if (this.#newest.textContent) endOf(this.#container).append(this.#newest);
+  }
+
+  async #catchUp() {
+    while (this.#rendered < this.#text.length) {
+      const source = this.#text.slice(this.#settled.characters);
+      const blocks = await blocksOf(source);
+      this.#newest.remove();
+      const nodes = blocks.map(({ node }) => build(node));
+      patch(this.#container, nodes, this.#settled.blocks);
+      this.#rendered = this.#settled.characters + source.length;
+      this.#settle(source, blocks);
+      this.#showNewest();
+      if (!this.#isWhole) await new Promise((wake) => setTimeout(wake, PAUSE_MS + source.length / CHARACTERS_A_MS));
+    }
+    this.#work = null;
+  }
+
+  /** The last block may yet join the one before it, as a list's next item does. */
+  #settle(source, blocks) {
+    const lines = source.split(/(?<=\n|\r(?!\n))/);
+    const open = blocks.slice(0, -1).findLastIndex(({ line }) => line && !lines[line - 1].trim());
+    if (open < 0) return;
+    this.#settled.characters += lines.slice(0, blocks[open].line).join("").length;
+    this.#settled.blocks += open;
+  }
 }

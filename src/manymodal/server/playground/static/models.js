@@ -1,8 +1,7 @@
 // The model picker, and whether its model is loaded.
 
 import { listModels } from "./api.js";
-import { button, byId, el, fill } from "./dom.js";
-import { Problem } from "./problems.js";
+import { byId, el, fill } from "./dom.js";
 import { recall, remember } from "./storage.js";
 
 const STATES = { unloaded: "not loaded" };
@@ -16,38 +15,43 @@ let timer;
 let looks = 0;
 let notify;
 
+export const listedModels = () => models;
 export const pickedModel = () => models.find((model) => model.id === picker.value);
-
-/** A model whose config could not be read is given the benefit of the doubt. */
-const takes = (model, kind) => model.input_modalities?.includes(kind) ?? true;
 
 /** A base model's task is chat too, though it can only continue a text. */
 const chats = (model) => model.task === "chat" && model.chats_about_text !== false;
 
-function pick(id) {
+/** One that is no longer served is passed over. */
+export function pick(id) {
+  if (!models.some((model) => model.id === id)) return;
   picker.value = id;
   picker.dispatchEvent(new Event("change"));
   byId("message").focus();
 }
 
-/** Offers the models that could take these kinds of media, if this one cannot. */
-export function requireInputs(model, kinds) {
-  const lacking = kinds.find((kind) => !takes(model, kind));
-  if (!lacking) return;
-  const able = models.filter((other) => other.input_modalities && kinds.every((kind) => takes(other, kind)));
-  const message = `${model.id} takes no ${lacking} input.${able.length ? "" : " No model here takes all of these files."}`;
-  throw new Problem(message, { remedies: able.map(({ id }) => button(`Use ${id}`, () => pick(id))) });
+/** The total grows as more files begin, and is unknown at first. */
+function showDownload(download) {
+  const { downloaded_bytes: value = 0, total_bytes: max = 0 } = download ?? {};
+  const mib = (bytes) => Math.round(bytes / 2 ** 20).toLocaleString("en");
+  const bar = el("progress", { ariaLabel: "Download", ...(max && { max, value }) });
+  const amount = max ? `${Math.floor((100 * value) / max)}%, ${mib(value)} of ${mib(max)} MiB` : `${mib(value)} MiB`;
+  fill(byId("download"), download && [bar, amount]);
 }
 
-function showState(state) {
+function showState(state, download) {
+  showDownload(download);
   const badge = byId("state");
   if (badge.dataset.state === state) return;
   badge.dataset.state = state;
   badge.textContent = STATES[state] ?? state;
 }
 
+function label({ id, task, parent }) {
+  const about = [task !== "chat" && task, parent && `adapter of ${parent}`].filter(Boolean).join(", ");
+  return about ? `${id} (${about})` : id;
+}
+
 function showModels() {
-  const label = ({ id, task }) => (task && task !== "chat" ? `${id} (${task})` : id);
   const options = models.map((model) => el("option", { value: model.id }, label(model)));
   // Replacing the options would close the list under someone who is choosing.
   if (options.map((option) => option.text).join() !== [...picker.options].map((option) => option.text).join()) {
@@ -57,7 +61,7 @@ function showModels() {
     picker.value = first?.id ?? "";
     notify.onPick();
   }
-  showState(pickedModel()?.state ?? "no models");
+  showState(pickedModel()?.state ?? "no models", pickedModel()?.download);
 }
 
 export async function refreshModels() {
@@ -82,7 +86,7 @@ export function startPicker(listeners) {
   notify = listeners;
   picker.onchange = () => {
     remember("model", picker.value);
-    showState(pickedModel().state);
+    showState(pickedModel().state, pickedModel().download);
     notify.onPick();
     refreshModels();
   };

@@ -1,6 +1,7 @@
 // The settings panel as a thing on the page: when it shows, and which of its controls do.
 
-import { byId } from "./dom.js";
+import { button, byId } from "./dom.js";
+import { revealButton, showNotice } from "./problems.js";
 import { keepAcrossReloads } from "./storage.js";
 
 const CITY = { type: "object", properties: { city: { type: "string", maxLength: 40 } }, required: ["city"] };
@@ -29,6 +30,17 @@ export function showSettingsFor(task) {
     part.hidden = !part.dataset.tasks.split(" ").includes(task);
 }
 
+/** A button that ticks a setting and says so, since the panel may be closed. Null if it is ticked already. */
+export function offerSetting(id, label) {
+  const field = byId(id);
+  const tick = () => {
+    if (!field.checked) field.click();
+    showNotice(`"${field.labels[0].textContent}" is now on in the settings. Send it again.`, [revealButton(field)]);
+    byId("message").focus();
+  };
+  return field.checked ? null : button(label, tick);
+}
+
 /** An example never replaces what was typed, and a folded section says when it is in force. */
 function showUse() {
   for (const offer of panel.querySelectorAll("[data-example]"))
@@ -42,7 +54,7 @@ function showUse() {
 }
 
 export function startPanel() {
-  panel.querySelectorAll("input, select, textarea").forEach(keepAcrossReloads);
+  panel.querySelectorAll("input, select, textarea").forEach((field) => keepAcrossReloads(field));
   panel.addEventListener("input", showUse);
   panel.addEventListener("reveal", ({ target }) => {
     setOpen(true);

@@ -1,10 +1,14 @@
 // A streamed reply, gathered from its chunks, and how fast it came.
 
+import { chunksOf, post } from "./api.js";
 import { counted } from "./dom.js";
+import { noticesIn } from "./notices.js";
+
+const FORMAT_FIELD = /^(response_format|structured_outputs|guided_)/;
 
 export const seconds = (ms) => `${(ms / 1000).toFixed(2)} s`;
 
-export class Reply {
+class Reply {
   text = "";
   reasoning = "";
   calls = [];
@@ -56,4 +60,26 @@ export class Reply {
       `${usage.prompt_tokens.toLocaleString("en")} in, ${usage.prompt_tokens_details.cached_tokens.toLocaleString("en")} cached`,
     ].filter(Boolean);
   }
+}
+
+export async function streamReply(request, signal, update) {
+  const reply = new Reply();
+  const isVerbatim = "prompt" in request.json || Object.keys(request.json).some((name) => FORMAT_FIELD.test(name));
+  const response = await post(request, signal);
+  const notices = noticesIn(response, request);
+  const outcome = (...remarks) => {
+    const { text, message, calls, grounding } = reply;
+    const notes = [...notices, ...remarks.filter(Boolean).map((text) => ({ text }))];
+    return { text, message, calls, grounding, isVerbatim, notes, figures: reply.figures() };
+  };
+  for await (const chunk of chunksOf(response)) {
+    reply.add(chunk);
+    if (!reply.isEmpty) update(outcome());
+  }
+  const isCut = reply.finishReason === "length";
+  return outcome(
+    isCut && "The reply was cut short, by Max tokens or a full context.",
+    !isCut && reply.isEmpty && "The model ended its reply without a word.",
+    reply.calls.length && !reply.message.tool_calls && "An unfinished call is left out of later requests.",
+  );
 }

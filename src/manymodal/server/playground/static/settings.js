@@ -4,6 +4,11 @@ import { byId } from "./dom.js";
 import { Problem } from "./problems.js";
 
 const SET_BY_THE_PAGE = ["model", "messages", "prompt", "stream", "stream_options", "n", "functions"];
+const SCHEMA_WRAPPERS = (
+  "response_format json_schema schema text output_config output_format format extra_body structured_outputs json " +
+  "guided_json function parameters input_schema"
+).split(" ");
+const SCHEMA_KEYWORDS = /^(type|properties|required|items|prefixItems|enum|const|pattern|\$ref|(any|one|all)Of)$/;
 
 const isObject = (value) => value !== null && typeof value === "object" && !Array.isArray(value);
 
@@ -41,9 +46,10 @@ function objectIn(id) {
   return value;
 }
 
-/** One tool may stand for a list, and a bare function for a tool. */
+/** One tool or a whole request may stand for a list, and a bare function for a tool. */
 export function toolFields() {
-  const listed = [jsonIn("tools") ?? []].flat();
+  const given = jsonIn("tools");
+  const listed = [given?.tools ?? given ?? []].flat();
   const tool_choice = byId("tool_choice").value;
   if (!listed.every(isObject)) refuse("tools", "This must be a list of objects, one for each tool.");
   if (!listed.length && tool_choice === "required")
@@ -54,12 +60,20 @@ export function toolFields() {
   return tools.length ? { tools, tool_choice } : {};
 }
 
+/** Pasted from a request, a schema may still be in its wrappings, which as a schema would allow anything. */
+function formatOf(given, outer = {}) {
+  if (given.type === "json_object" && !given.schema) return given;
+  const wrapper = SCHEMA_WRAPPERS.find((name) => isObject(given[name]));
+  if (wrapper && !given.properties) return formatOf(given[wrapper], given);
+  if (!Object.keys(given).some((name) => SCHEMA_KEYWORDS.test(name)))
+    refuse("schema", "This has no keyword such as 'type' or 'properties', so it would allow any reply.");
+  const { name = "reply", description, strict } = outer;
+  return { type: "json_schema", json_schema: withoutBlanks({ name, description, strict, schema: given }) };
+}
+
 function schemaFields() {
-  const schema = objectIn("schema");
-  // Pasted from a request, a schema may still be in its wrappings, which as a schema would allow anything.
-  if (schema?.json_schema || schema?.type === "json_object") return { response_format: schema };
-  const json_schema = schema?.schema && !schema.type ? { name: "reply", ...schema } : { name: "reply", schema };
-  return schema ? { response_format: { type: "json_schema", json_schema } } : {};
+  const given = objectIn("schema");
+  return given ? { response_format: formatOf(given) } : {};
 }
 
 /** `own` holds the task's fields. */

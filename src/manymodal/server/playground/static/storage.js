@@ -16,8 +16,8 @@ export function remember(name, value) {
   }
 }
 
-export function keepAcrossReloads(field) {
+export function keepAcrossReloads(field, name = field.id) {
   const property = field.type === "checkbox" ? "checked" : "value";
-  field[property] = recall(field.id) ?? field[property];
-  field.addEventListener("input", () => remember(field.id, field[property]));
+  field[property] = recall(name) ?? field[property];
+  field.addEventListener("input", () => remember(name, field[property]));
 }

@@ -1,74 +1,121 @@
 // Chat: each request holds the whole conversation.
 
+import { post } from "./api.js";
 import { byId, el } from "./dom.js";
 import { groundingFigure } from "./grounding.js";
-import { requireInputs } from "./models.js";
-import { streamReply } from "./reply-view.js";
+import { requireInputs } from "./inputs.js";
+import { isPdf } from "./media.js";
+import { offerSetting } from "./panel.js";
+import { replyView } from "./reply-view.js";
+import { streamReply } from "./reply.js";
 import { generationFields, toolFields } from "./settings.js";
 
-function mediaPart({ kind, dataUrl }) {
-  const detail = kind === "image" && byId("low-detail").checked && { detail: "low" };
+const hasPictures = (item) => item.kind === "image" || isPdf(item.file);
+const chatsIn = (earlier) => earlier.filter(({ task }) => task === "chat");
+const mediaIn = (draft, earlier) => [...chatsIn(earlier).flatMap((exchange) => exchange.draft.media), ...draft.media];
+
+function mediaPart(item) {
+  const { kind, file, dataUrl } = item;
+  const detail = hasPictures(item) && byId("low-detail").checked && { detail: "low" };
+  if (kind === "document") return { type: "file", file: { filename: file.name, file_data: dataUrl }, ...detail };
   return { type: `${kind}_url`, [`${kind}_url`]: { url: dataUrl, ...detail } };
 }
 
-function messagesOf({ text, media, results }) {
-  if (results) return results.map(({ id, content }) => ({ role: "tool", tool_call_id: id, content }));
+/** Each is {message, name, media}. */
+function turnsOf({ text, media, results }, name) {
+  const answer = ({ id, name, content }) => ({
+    message: { role: "tool", tool_call_id: id, content },
+    name: `the result of ${name}`,
+  });
+  if (results) return results.map(answer);
   const content = media.length ? [...media.map(mediaPart), ...(text ? [{ type: "text", text }] : [])] : text;
-  return [{ role: "user", content }];
+  return [{ message: { role: "user", content }, name, media }];
 }
 
-const chatsIn = (earlier) => earlier.filter(({ task }) => task === chat);
-const mediaIn = (draft, earlier) => [...chatsIn(earlier).flatMap((exchange) => exchange.draft.media), ...draft.media];
+function placesOf(turns) {
+  const places = turns.flatMap(({ name, media = [] }, at) => [
+    [`messages[${at}]`, name],
+    ...media.map(({ file }, part) => [`messages[${at}].content[${part}]`, file.name]),
+  ]);
+  return Object.fromEntries(places);
+}
 
-function resultsForm(calls, send) {
-  const fields = calls.map(() => el("textarea", { className: "code", rows: 2 }));
-  const labels = calls.map((call, index) => el("label", {}, `Result of ${call.function.name}`, fields[index]));
-  const onsubmit = (event) => {
-    event.preventDefault();
-    const results = calls.map((call, index) => ({
-      id: call.id,
-      name: call.function.name,
-      content: fields[index].value,
-    }));
-    send({ text: "", media: [], results });
-  };
-  const submit = el("button", { className: "primary" }, calls.length > 1 ? "Send results" : "Send result");
-  return el("form", { className: "results while-last", onsubmit }, labels, submit);
+/** Whether the message would fit if all the turns before it were dropped. */
+async function fitsAlone({ model, draft }) {
+  const { messages, tools } = chat.request(model, draft, []).json;
+  try {
+    const counted = await (await post({ route: "../tokenize", json: { model: model.id, messages, tools } })).json();
+    return counted.count < counted.max_model_len;
+  } catch (error) {
+    return error.code !== "context_length_exceeded";
+  }
+}
+
+/** The server scales boxes to the last picture, even where the model meant a later video or a PDF's page. */
+function drawing(grounding, media) {
+  const subject = media.findLast((item) => hasPictures(item) || item.kind === "video");
+  const picture = grounding.action ? media.findLast(({ kind }) => kind === "image") : subject;
+  if (picture?.kind === "image") return groundingFigure(grounding, picture);
+  return el("p", { className: "note hint" }, `Boxes are drawn only on a picture, and not on ${subject?.file.name}.`);
 }
 
 export const chat = {
   name: "chat",
 
   wording(model) {
-    const kinds = new Intl.ListFormat("en-GB").format(
-      model.input_modalities?.map((x) => (x === "image" ? "images" : x)) ?? [],
-    );
+    const kinds = model.input_modalities?.map((x) => (x === "image" ? "images" : x));
+    const listed = kinds && new Intl.ListFormat("en-GB").format([...kinds, "PDFs"]);
     const context = model.max_model_len ? `, up to ${model.max_model_len.toLocaleString("en")} tokens` : "";
-    const files = model.input_modalities?.length > 1 ? " Drop or paste a file anywhere on the page." : "";
-    return { verb: "Send", placeholder: "Write a message", about: kinds && `It takes ${kinds}${context}.${files}` };
+    const about = listed && `It takes ${listed}${context}. Drop or paste a file anywhere on the page.`;
+    return { verb: "Send", placeholder: "Write a message", about };
+  },
+
+  /** An agent for GUIs reads its task from the last message alone, so a bare screenshot gets the task so far. */
+  completed(model, draft, earlier) {
+    const own = chatsIn(earlier).filter((exchange) => exchange.model === model.id);
+    const isAgent =
+      /cogagent/i.test(model.id) || own.some(({ outcome }) => outcome.text.includes("Grounded Operation:"));
+    const task = own.findLast((exchange) => exchange.draft.text.trim())?.draft.text;
+    return isAgent && task && draft.media.length && !draft.text.trim() ? { ...draft, text: task } : draft;
   },
 
   request(model, draft, earlier) {
-    requireInputs(
-      model,
-      mediaIn(draft, earlier).map(({ kind }) => kind),
-    );
+    requireInputs(model, draft, earlier);
     const system = byId("system").value;
-    const messages = [
-      ...(system.trim() ? [{ role: "system", content: system }] : []),
-      ...chatsIn(earlier).flatMap(({ draft, outcome }) => [...messagesOf(draft), outcome.message]),
-      ...messagesOf(draft),
+    const turns = [
+      ...(system.trim() ? [{ message: { role: "system", content: system }, name: "the system prompt" }] : []),
+      ...chatsIn(earlier).flatMap(({ draft, outcome }, index) => [
+        ...turnsOf(draft, `your message ${index + 1}`),
+        { message: outcome.message, name: `reply ${index + 1}` },
+      ]),
+      ...turnsOf(draft, "this message"),
     ];
     const truncation = byId("truncate").checked ? "auto" : undefined;
     const fields = generationFields({ ...toolFields(), reasoning_effort: byId("reasoning_effort").value, truncation });
-    return { route: "chat/completions", json: { model: model.id, messages, ...fields } };
+    const messages = turns.map(({ message }) => message);
+    return { route: "chat/completions", json: { model: model.id, messages, ...fields }, places: placesOf(turns) };
   },
 
-  async run({ request, draft, card }, { signal, earlier, send }) {
-    const { text, message, grounding } = await streamReply(request, card, signal);
-    const picture = mediaIn(draft, earlier).findLast(({ kind }) => kind === "image");
-    if (grounding && picture) card.body.append(groundingFigure(grounding, picture));
-    if (message.tool_calls) card.body.append(resultsForm(message.tool_calls, send));
-    return { text, message };
+  run: streamReply,
+
+  async remedies({ code, message }, planned) {
+    if (message.includes("no chat template")) return [offerSetting("raw", "Complete raw text instead")];
+    if (code !== "context_length_exceeded") return [];
+    const { model, draft, earlier } = planned;
+    const seesPictures = model.input_modalities?.includes("image") && mediaIn(draft, earlier).some(hasPictures);
+    const droppable = chatsIn(earlier).filter((exchange) => !exchange.draft.results).length > (draft.results ? 1 : 0);
+    const canDrop = droppable && !byId("truncate").checked && (draft.results || (await fitsAlone(planned)));
+    return [
+      seesPictures && offerSetting("low-detail", "Use low image detail"),
+      canDrop && offerSetting("truncate", "Drop old turns"),
+    ];
+  },
+
+  view(body, exchange, earlier) {
+    const paint = replyView(body, exchange);
+    return (outcome, hasEnded) => {
+      if (hasEnded && outcome.grounding) body.append(drawing(outcome.grounding, mediaIn(exchange.draft, earlier)));
+      return paint(outcome, hasEnded);
+    };
   },
 };

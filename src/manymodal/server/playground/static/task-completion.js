@@ -1,7 +1,8 @@
 // Raw text for the model to continue, with no template and no history.
 
 import { Problem } from "./problems.js";
-import { streamReply } from "./reply-view.js";
+import { replyView } from "./reply-view.js";
+import { streamReply } from "./reply.js";
 import { generationFields } from "./settings.js";
 
 // The route's own default of 16 is too few to judge a model by.
@@ -24,5 +25,6 @@ export const completion = {
     };
   },
 
-  run: ({ request, card }, { signal }) => streamReply(request, card, signal),
+  run: streamReply,
+  view: replyView,
 };
