@@ -133,6 +133,12 @@ class Payload:
         return self.path.touch, ()
 
 
+@pytest.mark.parametrize("model_type", ["mistral3", "qwen3_vl"])
+def test_a_vision_model_that_was_saved_without_its_processor_names_the_files(tiny_text, tmp_path, model_type):
+    with pytest.raises(LoadError, match=r"has no preprocessor_config\.json"):
+        load(changed(tiny_text, tmp_path, model_type=model_type))
+
+
 def test_a_shard_that_is_larger_than_memory_can_be_read(tmp_path):
     size, values = 1 << 40, torch.arange(4.0)
     header = {

@@ -50,7 +50,8 @@ def assert_answers_rightly(model, folder):
 
 def matrices_of(model):
     parameters = model.engine.runner.model.module.module.named_parameters(remove_duplicate=False)
-    return {name: x for name, x in parameters if x.ndim > 1 and not re.search("bias$|conv|A_log|dt_proj|x_proj_|mamba.D|rg_lru", name)}
+    of_a_scan = "conv|A_log|dt_proj|x_proj_|mamba.D|rg_lru"
+    return {name: x for name, x in parameters if x.ndim > 1 and not re.search(f"bias$|{of_a_scan}", name)}
 
 
 @pytest.mark.parametrize("name", ADOPTED)

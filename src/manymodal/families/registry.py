@@ -97,6 +97,11 @@ def family_for(checkpoint: Checkpoint) -> type[AnyFamily]:
     has_processor = any((checkpoint.folder / f"{name}_config.json").is_file() for name in ("preprocessor", "processor"))
     if FAMILIES.get(model_type) is Qwen35Family and (not has_processor or config.get("language_model_only")):
         return Qwen3NextFamily  # a fine-tune for text, which has kept the whole model's config
+    if auto_class_for(checkpoint) and not has_processor and model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise LoadError(
+            f"It has no preprocessor_config.json or processor_config.json, which a {model_type} model needs to prepare "
+            "its media. Copy them from the model that it was made from, or choose an edition in transformers' format."
+        )
     if model_type in FAMILIES:
         return FAMILIES[model_type]
     if auto_class_for(checkpoint) and has_processor:
