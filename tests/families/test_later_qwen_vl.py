@@ -12,7 +12,7 @@ from tests.models.test_conformance import assert_agrees_with_transformers, job_f
 from tests.support.clips import url_of, video
 from tests.support.http import error_of, user
 from tests.support.pictures import data_url, drawing, image_part
-from tests.support.scripting import grounded, last_job, last_prompt, turn
+from tests.support.scripting import grounded, last_job, last_prompt, say, turn
 
 PHOTO = drawing("red", size=(1000, 500))
 FRAMES = [data_url(drawing(colour, size=(70, 60))) for colour in ("red", "blue", "green", "grey", "black")]
@@ -114,6 +114,20 @@ def test_qwen2_5s_coordinates_are_pixels_of_the_last_picture_as_it_was_resized(s
         ],
         "action": None,
     }
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_other_apis_give_them_too(scripted_family, stream):
+    api, url = scripted_family("qwen3_5"), data_url(PHOTO)
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    bodies = {
+        "/v1/responses": {"input": [user([{"type": "input_image", "image_url": url}])]},
+        "/v1/messages": {"messages": [user([{"type": "image", "source": source}])], "max_tokens": 99},
+    }
+    say(api, '{"point_2d": [100, 200]}')
+    for route, body in bodies.items():
+        reply = api.http.post(route, json={"model": api.catalog.default.name, "stream": stream, **body})
+        assert '"points":[{"label":null,"point":[100,100]}]' in reply.text
 
 
 def test_qwen3s_coordinates_run_to_1000_and_what_is_malformed_is_left_out(scripted_family):

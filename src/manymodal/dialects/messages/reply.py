@@ -128,6 +128,9 @@ class MessagesReply(Reply):
             reason = "stop_sequence"
         else:
             reason = "end_turn" if finish.reason == "stop" else "max_tokens"
-        delta = {"stop_reason": reason, "stop_sequence": finish.stop_string if reason == "stop_sequence" else None}
+        stop_sequence = finish.stop_string if reason == "stop_sequence" else None
+        delta: Json = {"stop_reason": reason, "stop_sequence": stop_sequence}
+        if finish.grounding:
+            delta["grounding"] = finish.grounding
         self._message |= {**delta, "usage": _usage(finish.usage)}
         return [*frames, _frame("message_delta", delta=delta, usage=self._message["usage"]), _frame("message_stop")]
