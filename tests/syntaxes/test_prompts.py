@@ -5,7 +5,10 @@ import logging
 
 import pytest
 
+from manymodal.core.request import Chat, ImagePart, Message, ToolCall
 from manymodal.dialects.chat_request import ChatBody
+from manymodal.prompting.chat_template import ChatTemplate
+from manymodal.prompting.discovery.markers import Markers
 from tests.support import tokenizers
 from tests.support.http import user
 from tests.support.scripting import turn
@@ -160,3 +163,43 @@ def test_asking_for_reasoning_turns_on_a_template_that_has_it_off(speaking, swit
     asked = [{}, {"reasoning_effort": "none"}, {"reasoning_effort": "high"}, {"thinking_token_budget": 9}]
     asked.append({"enable_thinking": True})
     assert ["Ponder" in shown(family, [user("Go")], **fields) for fields in asked] == [False, False, True, True, True]
+
+
+EACH_PART = "{% for part in m.content %}{{ part.text or 'SLOT' }}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("in_a_result", "is_moved"),
+    [
+        (EACH_PART.replace("SLOT", "<image>"), False),
+        (EACH_PART.replace("SLOT", ""), True),
+        ("{{ m.content | string }}", True),
+        ("{{ raise_exception('Only text.') }}", True),
+    ],
+)
+def test_a_tools_picture_is_shown_even_if_the_template_has_no_place_for_it_in_a_result(speaking, in_a_result, is_moved):
+    content = (
+        "{% if m.content is string %}{{ m.content }}{% elif m.role == 'tool' %}"
+        f"{in_a_result}{{% else %}}{EACH_PART.replace('SLOT', '<image>')}{{% endif %}}"
+    )
+    family = speaking(
+        "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        f"{content}{TAG_CALLS}<|im_end|>{{% endfor %}}<|im_start|>assistant\n"
+    )
+    calls = (ToolCall("a", "weather", "{}"), ToolCall("b", "weather", "{}"))
+    results = Message("tool", ("Sunny", ImagePart("", ""))), Message("tool", ("Rainy",))
+    chat = Chat((Message("user", ("Go",)), Message("assistant", (), tool_calls=calls), *results), (WEATHER,))
+    text = family.render(family.with_tools_shown(chat))
+    assert text.count("<image>") == 1 and "'type'" not in text
+    assert in_order(text, "Sunny", *(("Rainy", "<image>") if is_moved else ("<image>", "Rainy")))
+
+
+def test_a_vision_template_that_takes_the_system_message_only_as_text_still_gets_one(speaking):
+    source = (
+        "{% for m in messages %}{{ m.role }}: {% if m.role == 'system' %}{{ m.content | trim }}{% else %}"
+        f"{EACH_PART}{{% endif %}};{{% endfor %}}"
+    )
+    controls = speaking("tags").controls
+    template = ChatTemplate({"default": source}, {}, controls, Markers([], set(), None), takes_media=True)
+    chat = Chat((Message("system", ("Be brief.",)), Message("user", ("Go", ImagePart("", "")))))
+    assert template.render(chat) == "system: Be brief.;user: GoSLOT;"

@@ -52,6 +52,9 @@ class ChatTemplate:
         if not _keeps(renderer, "user", "assistant", "user"):
             with_field = renderer.shaped(needs_reasoning=True)
             renderer = with_field if _keeps(with_field, "user", "assistant", "user") else renderer
+        if not _keeps(renderer, "system", "user", in_order=False):
+            with_text = renderer.shaped(system_as_text=True)
+            renderer = with_text if _keeps(with_text, "system", "user", in_order=False) else renderer
         self._rules = TurnRules(
             leading_system=_keeps(renderer, "system", "user", in_order=False),
             later_system=_keeps(renderer, "system", "system", "user", "system", "user", "assistant", "system", "user"),

@@ -20,6 +20,7 @@ THINKING_PART = "a part of the content"
 class MessageShape:
     content_as_parts: bool = False
     results_as_parts: bool = False
+    system_as_text: bool = False  # even where other turns are parts
     reasoning_field: str = "reasoning_content"
     needs_reasoning: bool = False  # in every assistant turn, even if empty
     needs_tool_list: bool = False  # even an empty one
@@ -86,6 +87,7 @@ class Renderer:
     def _turn(self, message: Message) -> dict[str, Any]:
         shape, escape = self.shape, self.controls.escape
         as_parts = shape.results_as_parts if message.role == "tool" else shape.content_as_parts
+        as_parts = as_parts and not (message.role == "system" and shape.system_as_text)
         parts = self._parts(
             message.parts or ("",), self.controls.escape_reply if message.role == "assistant" else escape
         )

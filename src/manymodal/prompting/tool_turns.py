@@ -9,6 +9,7 @@ from manymodal.prompting.control_tokens import Verbatim
 
 # For a template that wants the assistant to speak between a result and the user.
 _ACKNOWLEDGEMENT = Message("assistant", ("OK.",))
+_SEE_BELOW, _FROM_THE_TOOL = "The result is in the next message.", "The tool returned this:"
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,18 @@ def results_as_user_turn(results: Sequence[Message]) -> Message:
     for message in results:
         parts += [Verbatim("\n" * bool(parts) + "<tool_response>\n"), *message.parts, Verbatim("\n</tool_response>")]
     return Message("user", tuple(parts))
+
+
+def with_media_after_results(messages: Sequence[Message]) -> list[Message]:
+    """Such as a tool's screenshot, in a user turn, for a template that shows only a result's text."""
+    turns: list[Message] = []
+    for are_results, group in itertools.groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        if are_results and (media := [part for result in run for part in result.media]):
+            run = [replace(result, parts=(result.text or _SEE_BELOW,)) if result.media else result for result in run]
+            run.append(Message("user", (_FROM_THE_TOOL, *media)))
+        turns += run
+    return turns
 
 
 def fit_tool_turns(messages: Sequence[Message], rules: ToolTurnRules) -> list[Message]:

@@ -15,7 +15,12 @@ from manymodal.parsing.calls.writer import write_calls
 from manymodal.prompting.chat_template import ChatTemplate
 from manymodal.prompting.control_tokens import Verbatim
 from manymodal.prompting.discovery.tool_support import ToolSupport
-from manymodal.prompting.tool_turns import fit_tool_turns, results_as_user_turn, start_of_tool_loop
+from manymodal.prompting.tool_turns import (
+    fit_tool_turns,
+    results_as_user_turn,
+    start_of_tool_loop,
+    with_media_after_results,
+)
 
 Escape = Callable[[str], str]
 
@@ -33,6 +38,8 @@ def with_tools(chat: Chat, template: ChatTemplate | None, escape: Escape) -> Cha
     messages: Sequence[Message] = chat.messages
     notices = chat.notices
 
+    if support.shows_results and has_history and not support.shows_media_in_results:
+        messages = with_media_after_results(messages)
     if support.shows_calls and has_history:
         messages = fit_tool_turns(messages, support.turns)
         if not support.turns.shows_text and any(message.tool_calls and message.text.strip() for message in messages):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from manymodal.core.call_syntax import CallSyntax
 from manymodal.core.reply_structure import AnswerFrame, ReasoningMarkers
-from manymodal.core.request import Chat, Message, ToolCall
+from manymodal.core.request import Chat, ImagePart, Message, ToolCall
 from manymodal.parsing.calls.known import FALLBACK, guessed_between
 from manymodal.prompting.discovery.calls import CallFinder
 from manymodal.prompting.discovery.markers import Markers
@@ -40,6 +40,7 @@ class ToolSupport:
     shows_calls: bool = False
     skips_calls: bool = False  # it shows tools and results as its makers meant, and leaves past calls out
     shows_results: bool = False
+    shows_media_in_results: bool = False
     needs_tools: bool = False  # to show calls and results
     turns: ToolTurnRules = field(default_factory=ToolTurnRules)
 
@@ -101,9 +102,18 @@ def find_tool_support(
         shows_calls=bool(shapes) and (shows_tools or syntax.closer.strip() in history),
         skips_calls=not shapes and shows_tools and shows_results and not renderer.shape.tools_in_system_turn,
         shows_results=shows_results,
+        shows_media_in_results=_shows_media_in_results(renderer),
         needs_tools=not after_question(renderer, _CALL, RESULTS[0], ending="reply"),
         turns=_turn_rules(renderer) if shapes else ToolTurnRules(),
     )
+
+
+def _shows_media_in_results(renderer: Renderer) -> bool:
+    """Others drop the picture, refuse it, or print the list of parts."""
+    one, two = (
+        _history(renderer, _CALL, replace(RESULTS[0], parts=(RESULT, *[ImagePart("", "")] * count))) for count in (1, 2)
+    )
+    return RESULT in one and one != two and not re.search(r"type\W+image", one)
 
 
 def _best(finders: list[CallFinder]) -> tuple[Renderer, CallSyntax | None]:
