@@ -24,3 +24,11 @@ def test_a_whole_context_runs_in_a_cache_of_a_few_windows(miniature, path):
 
 def test_a_window_that_the_context_never_outgrows_is_no_window(miniature):
     assert "layers that see" not in load(miniature("windowed"), max_model_len=8).engine.description
+
+
+def test_a_context_that_is_cut_to_fit_leaves_room_for_other_sequences_windows(miniature):
+    folder, size = miniature("gemma3_text"), 400 * TOKEN_BYTES
+    single, among_others = (load(folder, kv_cache_memory_bytes=size, max_num_seqs=count).engine for count in (1, 8))
+    (window,) = filter(None, single.scheduler.cache.pools)
+    assert among_others.context_length < single.context_length
+    assert among_others.scheduler.cache.pools[window].size > single.scheduler.cache.pools[window].size

@@ -14,6 +14,7 @@ BLOCK_TOKENS = 16
 NO_BLOCK = -1  # in a block table, for one that a window has left behind
 NO_STATE = -1  # a recurrent state that is read as zeros, or that is not written
 STATES_PER_SEQUENCE = 2  # a step reads one and writes the other
+FEWEST_WINDOWS = 8  # or a cache of one context would let only one long sequence run at a time
 
 _PREFILL_ROOM = 256  # tokens beside a window
 _STATES_WITH_SNAPSHOTS = 5  # for each sequence, with those of its media, its prompt and its reply

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from manymodal.backends.cache import CacheLayout
+from manymodal.backends.cache import FEWEST_WINDOWS, CacheLayout
 from manymodal.backends.choose import choose_backend, resident_bytes, widened
 from manymodal.backends.plain import bnb
 from manymodal.config.settings import ModelEntry, Settings
@@ -146,7 +146,10 @@ class ChatLoader(Loader[Family]):
         family, name, layout = self.family, self.entry.served_name, self._layout
         capacity = layout.longest_context(cache_bytes, family.context_length)
         if not self.entry.max_model_len:  # a context that nobody asked for gives way to other sequences' states
-            kept = min(layout.bytes_for_neighbours(self.entry.max_num_seqs), (cache_bytes - layout.bytes_for(0)) // 4)
+            wanted = layout.bytes_for_neighbours(sequences := self.entry.max_num_seqs)
+            if capacity < family.context_length:  # and, once it is cut anyway, to their windows
+                wanted += layout.bytes_for(capacity, min(sequences, FEWEST_WINDOWS)) - layout.bytes_for(capacity)
+            kept = min(wanted, (cache_bytes - layout.bytes_for(0)) // 4)
             capacity = layout.longest_context(cache_bytes - max(kept, 0), family.context_length) or capacity
         if capacity == family.context_length:
             return

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast, get_args
 
 import torch
 
-from manymodal.backends.cache import CacheLayout
+from manymodal.backends.cache import FEWEST_WINDOWS, CacheLayout
 from manymodal.backends.plain.bnb import BYTES_PER_WEIGHT
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.config.units import show_size
@@ -20,7 +20,6 @@ from manymodal.weights.roles import Role, is_in_encoder, layer_of, role_of
 from manymodal.weights.store import Weights
 
 _SHORTEST_CONTEXT = 1024
-_FEWEST_WINDOWS = 8  # or a cache of one context would let only one long sequence run at a time
 _BYTES_PER_WEIGHT = {**BYTES_PER_WEIGHT, "fp8": 1}
 _HEAD = re.compile(r"(lm_head|output_layer|embed_out)\.weight$")
 _TABLE = re.compile(r"(embed_tokens|word_embeddings|wte)\.weight$")
@@ -127,7 +126,7 @@ def measure(
     elif entry.kv_cache_memory_bytes:
         least = most = cache = entry.kv_cache_memory_bytes
     else:
-        enough = layout.bytes_for(context_length, _FEWEST_WINDOWS) + layout.bytes_for_neighbours(entry.max_num_seqs)
+        enough = layout.bytes_for(context_length, FEWEST_WINDOWS) + layout.bytes_for_neighbours(entry.max_num_seqs)
         wanted = max(cache_share(budget, settings, device), enough)
         most = max(min(wanted, layout.most_bytes(context_length, entry.max_num_seqs)), least)
         cache = max(min(most, reach - weights - workspace), least)
