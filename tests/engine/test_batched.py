@@ -71,6 +71,28 @@ def test_a_picture_is_encoded_once_whatever_comes_before_it(vision):
     assert len(encoded) == len(jobs[0][0].media) == 5
 
 
+@pytest.mark.parametrize(("pause", "streams_move"), [(0.01, True), (600, False)])
+def test_small_steps_give_way_to_a_queue_of_pictures_but_only_for_a_while(
+    tiny_vision, monkeypatch, pause, streams_move
+):
+    monkeypatch.setattr("manymodal.engines.batched.engine._LONGEST_PAUSE", pause)
+    model, stepped, moved = load(tiny_vision), threading.Semaphore(0), []
+    runner = model.engine.runner
+    encode, run = runner.media._encode, runner.run
+
+    def slowly(tile):
+        if not moved and len(model.engine.scheduler.running) == 3:
+            while stepped.acquire(blocking=False):
+                pass
+            moved.append(all(stepped.acquire(timeout=30 if streams_move else 0.3) for _ in range(2)))
+        return encode(tile)
+
+    runner.media._encode, runner.run = slowly, lambda *step: stepped.release() or run(*step)
+    jobs = [greedy(model, our_chat([drawing(colour), "What is it?"])) for colour in ("red", "blue")]
+    together(model, [*jobs, greedy(model, our_chat(["Hello"]), max_tokens=200)])
+    assert moved == [streams_move]
+
+
 def test_embeddings_in_use_are_kept_past_the_caches_budget():
     calls, done = [], threading.Semaphore(0)
     cache = MediaCache(lambda payload: calls.append(payload) or torch.zeros(1, 4), done.release, recent_bytes=16)

@@ -84,7 +84,7 @@ def read_flags(
     kernels: Annotated[str | None, Option(help="auto, plain, cuda, or an instruction set such as avx2.")] = None,
     speculation: Annotated[
         bool | None,
-        Option("--speculation/--no-speculation", help="Guess ahead where a reply repeats earlier text. [default: on]"),
+        Option("--speculation/--no-speculation", help="Speculative decoding, which changes no reply. [default: on]"),
     ] = None,
     max_model_len: Annotated[str | None, Option(help="The context, such as 32k. [default: the model's]")] = None,
     max_num_seqs: Annotated[int | None, Option(help="Sequences in one batch. [default: 64]")] = None,

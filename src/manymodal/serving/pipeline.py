@@ -39,7 +39,7 @@ Choice = tuple[Prompt, Sampling]
 
 
 async def prepare(family: AnyFamily, requests: Sequence[TaskRequest]) -> list[Choice]:
-    """Every refusal comes from here, before any reply has begun and with no need of weights."""
+    """Refuses a bad request before any reply has begun, and with no need of weights."""
     limit, downloads = TimeLimit(), Downloads(family.media.policy if isinstance(family, Family) else FetchPolicy())
 
     def build() -> list[Choice]:

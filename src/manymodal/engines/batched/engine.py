@@ -1,6 +1,7 @@
 """The batched engine's step: plan the work, run it, record the results."""
 
 import contextlib
+import time
 from collections.abc import Mapping
 from functools import partial
 
@@ -10,6 +11,7 @@ from manymodal.backends.cache import BLOCK_TOKENS, Window
 from manymodal.core.adapter import Adapter
 from manymodal.core.engine import EngineLoad, Output
 from manymodal.core.errors import ApiError, EngineUnavailable, GenerationFailed, InvalidRequest, LoadError
+from manymodal.core.prompt import MediaSpan
 from manymodal.engines.batched.cache import PagedCache
 from manymodal.engines.batched.drafter import Drafter
 from manymodal.engines.batched.media_cache import MediaCache
@@ -21,6 +23,8 @@ from manymodal.engines.sampler import Pick, Sampler
 from manymodal.engines.worker import Delivery, Job, WorkerEngine, deliver, failure
 from manymodal.layers.adapters import AdapterTable
 from manymodal.layers.model import Model
+
+_LONGEST_PAUSE = 0.4  # seconds for which streams give way to the encoder: about what a chunk of prefill takes
 
 
 def _capacity(model: Model, blocks: Mapping[Window | None, int], states: int) -> str:
@@ -55,6 +59,7 @@ class BatchedEngine(WorkerEngine):
         # A drafted token shares the weights that the step reads anyway, except for the experts that it alone wakes.
         self._least_draft_chance = 0.7 if model.has_experts else 0.4
         self.runner = Runner(model, blocks, states, limits, context_length, MediaCache(model.encode, self._wake))
+        self._last_step_ended = 0.0
         self._reset()
         self.choices_at_once = max(1, self.scheduler.max_sequences // 2)
         backend = model.backend
@@ -143,17 +148,31 @@ class BatchedEngine(WorkerEngine):
             self._remove(sequence)
         self._collect_media()
         chunks = self.scheduler.plan()
-        media = self.runner.media
-        if media.busy_seconds is None:
-            for span in filter(None, map(self.scheduler.awaited_media, self.scheduler.running)):
-                media.start_encoding(span)
-                break
-        if chunks:
+        awaited = list(filter(None, map(self.scheduler.awaited_media, self.scheduler.running)))
+        # On a CPU, steps and a queue of media take turns, which is faster than fighting over the cores.
+        take_turns = len(awaited) > 1 and not self.runner.model.backend.is_asynchronous
+        if not chunks or (take_turns and self._can_wait_for_more_rows(chunks)):
+            self._encode_next(awaited)
+            if self._jobs:
+                assert self.runner.media.busy_seconds is not None, "requests are waiting, but none can be scheduled"
+                self._wait_for_news()
+        else:
+            if not take_turns:
+                self._encode_next(awaited)
             self._run_plan(chunks)
-        elif self._jobs:
-            assert media.busy_seconds is not None, "requests are waiting, but none can be scheduled"
-            self._wait_for_news()
+            self._last_step_ended = time.monotonic()
+            if take_turns:
+                self._encode_next(awaited)
         return bool(self._jobs)
+
+    def _encode_next(self, awaited: list[MediaSpan]) -> None:
+        if awaited and self.runner.media.busy_seconds is None:
+            self.runner.media.start_encoding(awaited[0])
+
+    def _can_wait_for_more_rows(self, chunks: list[Chunk]) -> bool:
+        """A small step reads all the weights, as a full one does."""
+        is_small = sum(chunk.rows for chunk in chunks) < self._limits.prefill_tokens_beside_streams
+        return is_small and time.monotonic() < self._last_step_ended + _LONGEST_PAUSE
 
     def _run_plan(self, chunks: list[Chunk]) -> None:
         if self.drafter and (drafts := self.drafter.propose(chunks, self._samplers)):

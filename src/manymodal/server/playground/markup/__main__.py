@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import signal
 import sys
 from contextlib import suppress
@@ -15,11 +14,15 @@ _NICENESS = 10
 
 
 def main() -> None:
-    os.nice(_NICENESS)
-    with suppress(ValueError):  # the server's own limit is lower
-        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
+    if sys.platform != "win32":
+        import resource
+
+        os.nice(_NICENESS)
+        with suppress(ValueError):  # the server's own limit is lower
+            resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)  # which ends the process, even within a regular expression
+        if sys.platform != "win32":  # this ends the process, even within a regular expression
+            signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
         try:
             answer = json.dumps(blocks_of(json.loads(line)))
         except (RecursionError, MemoryError):
