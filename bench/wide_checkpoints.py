@@ -27,6 +27,7 @@ from tests.support.published import write_json, write_shards
 
 _SHARD_BYTES = 10**9
 _POOL = 1 << 24
+_TOKENIZER_VERSION = 2
 _TEMPLATE_WORDS = ("system", "user", "assistant", "You", "are", "a", "helpful", "Audio")
 _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
@@ -42,10 +43,16 @@ _WITH_NO_LAYOUT = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3")
 def _tokenizer(config: Json) -> PreTrainedTokenizerFast:
     """Padded with made-up words, so that whichever token random weights choose shows in the stream."""
     size = config.get("text_config", config)["vocab_size"]
-    known = (space + word for word in (*WORDS, *_TEMPLATE_WORDS) for space in ("", "Ġ"))
+    known = [*WORDS, *_TEMPLATE_WORDS]
     made_up = ("Ġq" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
-    tokens = dict.fromkeys([*IDS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *known, *made_up])
-    backend = Tokenizer(models.BPE(dict(zip(tokens, range(size), strict=False)), [], ignore_merges=True))
+    # Real merges, since some models' tokenizer classes keep nothing else. A word grows from its start.
+    words = [*("Ġ" + word for word in known), *known, *made_up]
+    starts = dict.fromkeys(word[:end] for word in words for end in range(2, len(word) + 1))
+    tokens = [*IDS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *starts][:size]
+    merges = sorted(
+        ((token[:-1], token[-1]) for token in tokens if token in starts), key=lambda pair: pair[0][0] != "Ġ"
+    )
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(list(IDS))
@@ -88,8 +95,8 @@ def write_checkpoint(folder: Path, config: Json) -> None:
 
 
 def checkpoint(name: str) -> Path:
-    """Written on first use, and again if its config changes."""
-    version = hashlib.sha256(json.dumps(CONFIGS[name]).encode()).hexdigest()[:8]
+    """Written on first use, and again if its config or tokenizer changes."""
+    version = hashlib.sha256(json.dumps([CONFIGS[name], _TOKENIZER_VERSION]).encode()).hexdigest()[:8]
     folder = CACHE / "wide" / f"{name}-{version}"
     if not folder.exists():
         unfinished = folder.with_suffix(".part")
