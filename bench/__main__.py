@@ -16,14 +16,16 @@ from bench.wide_configs import FAMILIES
 from bench.workloads import STANDARD
 
 
-def _add_list(parser: argparse.ArgumentParser, flag: str, known: list[str], default: list[str] | None) -> None:
+def _add_list(
+    parser: argparse.ArgumentParser, flag: str, known: list[str], default: list[str] | None, purpose: str = ""
+) -> None:
     def parse(text: str) -> list[str]:
         names = [name for name in text.split(",") if name]
         if unknown := [name for name in names if name not in known]:
             raise argparse.ArgumentTypeError(f"{unknown[0]} is not one of {', '.join(known)}")
         return names
 
-    parser.add_argument(flag, type=parse, default=default, metavar="A,B", help=f"among {', '.join(known)}")
+    parser.add_argument(flag, type=parse, default=default, metavar="A,B", help=f"{purpose}among {', '.join(known)}")
 
 
 def _read_arguments() -> argparse.Namespace:
@@ -34,6 +36,7 @@ def _read_arguments() -> argparse.Namespace:
     _add_list(parser, "--families", FAMILIES, FAMILIES)
     _add_list(parser, "--widths", WIDTHS, WIDTHS)
     parser.add_argument("--rounds", type=int, help="default: 3, and 1 for quality, full-size, scale, isa and schema")
+    _add_list(parser, "--once", list(SECTIONS), [], "sections to run for one round only, ")
     parser.add_argument("--model", default=TEXT_MODEL, help="the text model, a SmolLM2")
     parser.add_argument("--results", type=Path, default=HERE / "results.json", help="the raw measurements")
     parser.add_argument("--chart", type=Path, default=HERE.parent / "docs/speed.svg")
@@ -47,9 +50,8 @@ def _read_arguments() -> argparse.Namespace:
 
 
 def _measure(name: str, results: Results, args: argparse.Namespace) -> Run:
-    choices = Choices(
-        args.rounds or SECTIONS[name].rounds, args.model, args.peers, args.workloads, args.families, args.widths
-    )
+    rounds = 1 if name in args.once else args.rounds or SECTIONS[name].rounds
+    choices = Choices(rounds, args.model, args.peers, args.workloads, args.families, args.widths)
     recorder = Recorder(results, name, machine.describe(), choices)
     try:
         SECTIONS[name].measure(recorder)

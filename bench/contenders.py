@@ -19,6 +19,7 @@ LLAMA_CPP, OPENVINO = "llama.cpp", "openvino"
 SERVERS = ("vllm", "transformers")
 PEER_NAMES = (*SERVERS, LLAMA_CPP, OPENVINO)
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALLER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # Without bfloat16 instructions PyTorch emulates that type, and is several times faster in float32.
@@ -51,6 +52,10 @@ def installed(peers: Iterable[str]) -> list[str]:
     return [peer for peer in found if found[peer]]
 
 
+def daemon(*arguments: str, dtype: str = "bfloat16") -> list[str]:
+    return [sys.executable, "-m", "manymodal", "serve", *arguments, "--device", "cpu", "--dtype", dtype]
+
+
 def manymodal(
     model: Path,
     *flags: str,
@@ -60,7 +65,7 @@ def manymodal(
 ) -> Server:
     """`weights` is a GGUF file of that model, to serve in its place."""
     served = str(weights or model)
-    command = [sys.executable, "-m", "manymodal", "serve", served, "--device", "cpu", "--dtype", dtype, *flags]
+    command = daemon(served, *flags, dtype=dtype)
     return Server(command, model, stored_bytes(model) + 2 * _GB, environment, reports_usage=True, served_name=served)
 
 

@@ -12,6 +12,7 @@ from bench.sections import (
     full_size,
     isa,
     limits,
+    many_models,
     model_impl,
     peers,
     quality,
@@ -41,8 +42,9 @@ SECTIONS = {
     "families": Section(families.measure, families.report),
     "model-impl": Section(model_impl.measure, model_impl.report),
     "rerank": Section(rerank.measure, rerank.report),
+    "many-models": Section(many_models.measure, many_models.report),
+    "schema": Section(schema.measure, schema.report, rounds=1),
     "scale": Section(scale.measure, scale.report, rounds=1),
     "isa": Section(isa.measure, isa.report, rounds=1),
     "full-size": Section(full_size.measure, full_size.report, rounds=1, by_default=False),
-    "schema": Section(schema.measure, schema.report, rounds=1, by_default=False),
 }

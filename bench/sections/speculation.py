@@ -6,7 +6,7 @@ import random
 import zlib
 
 from bench.client import Client
-from bench.contenders import LARGER_MODEL, download, manymodal
+from bench.contenders import LARGER_MODEL, SMALLER_MODEL, download, manymodal
 from bench.folders import HERE
 from bench.prompts import ASK, user, words
 from bench.results import Figures, Run
@@ -17,7 +17,6 @@ from bench.workloads import STANDARD, crowd
 
 _ON, _OFF = "with speculation", "without"
 _DRAFTED, _UNDRAFTED = "with a draft model", "with prompt lookup alone"
-_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _QUESTIONS = (
     "How do vaccines work?",
     "What should I see on a weekend in Rome?",
@@ -67,7 +66,7 @@ def measure(recorder: Recorder) -> None:
 def measure_draft_model(recorder: Recorder) -> None:
     model, known = download(LARGER_MODEL), {"solo": questions, "crowd": crowd}
     workloads = [known[name] for name in recorder.choices.among(*known)]
-    on, off = manymodal(model, "--draft-model", str(download(_DRAFT_MODEL))), manymodal(model)
+    on, off = manymodal(model, "--draft-model", str(download(SMALLER_MODEL))), manymodal(model)
     recorder.alternate([on.contender(_DRAFTED, *workloads), off.contender(_UNDRAFTED, *workloads)])
 
 
