@@ -70,3 +70,11 @@ def test_help_does_not_import_torch():
     result = subprocess.run([sys.executable, "-X", "importtime", *SERVE[1:], "--help"], capture_output=True, text=True)
     assert "--max-model-len" in result.stdout
     assert "torch" not in result.stderr
+
+
+def test_a_model_on_our_own_layers_starts_without_transformers_modelling_code(tiny_text):
+    command = [sys.executable, "-X", "importtime", *SERVE[1:], str(tiny_text), "--port", "0", "--device", "cpu"]
+    with daemon(command) as (_, printed):
+        imported = {line.rpartition("|")[2].strip() for line in printed.splitlines()}
+    assert "torch" in imported
+    assert not imported & {"transformers.modeling_utils", "torch._dynamo", "triton", "scipy"}

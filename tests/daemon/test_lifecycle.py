@@ -12,6 +12,7 @@ import pytest
 
 from manymodal.config.settings import ModelEntry, Settings
 from manymodal.engines.time_sharing import TimeShare
+from manymodal.families.registry import FAMILIES
 from manymodal.loading.source import ModelSource
 from manymodal.server import generation
 from tests.protocol.test_failures import ENDLESS, slowed
@@ -19,7 +20,6 @@ from tests.support.http import content, data_events, error_of, serving_on_demand
 from tests.support.outside import SMOL_TEXT_LARGER, downloaded
 from tests.support.pictures import drawing, image_part
 from tests.support.running import wait_until
-from tests.support.tiers import OWN_FAMILIES
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_a_model_that_cannot_fit_is_refused_before_loading_with_the_numbers(abc,
         assert "beside the pinned a" in error_of(api.post(model="b"), 507)["message"]
 
 
-@pytest.mark.parametrize("model_type", OWN_FAMILIES)
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_the_estimate_of_a_familys_cache_and_context_is_exact(miniature, model_type):
     source = ModelSource(ModelEntry(model=str(miniature(model_type))), Settings(device="cpu", max_num_seqs=1))
     family = source.load_family()

@@ -13,6 +13,5 @@ _MUCH_LIKE_ANOTHER = {"mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3", "smol
 _MUCH_LIKE_ANOTHER |= {"qwen2_5_vl", "qwen3_vl", "deepseek_v3"}
 # Each is made of parts that the others have, so it is only held to transformers.
 RECOMBINED = ("qwen3_next", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text", "glm4_moe_lite")
-OWN_FAMILIES = [name for name in FAMILIES if name != "voxtral"]  # which has only a prompt of ours
-_CONFORMING = [name for name in OWN_FAMILIES if name not in RECOMBINED]
+_CONFORMING = [name for name in FAMILIES if name not in RECOMBINED]
 EACH_FAMILY = slow_but_for(FAMILIES.keys() - _MUCH_LIKE_ANOTHER, _CONFORMING)

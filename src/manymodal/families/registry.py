@@ -20,9 +20,7 @@ from manymodal.families.embedding.family import EmbeddingFamily
 from manymodal.families.embedding.recipe import has_pooling
 from manymodal.families.gemma3 import Gemma3Family
 from manymodal.families.llama import LlamaFamily, Qwen2Family
-from manymodal.families.multimodal.family import MultimodalFamily
 from manymodal.families.multimodal.kinds import auto_class_for
-from manymodal.families.multimodal.voxtral import VoxtralFamily
 from manymodal.families.qwen1.family import Qwen1Family
 from manymodal.families.qwen2_5_vl.family import Qwen25VlFamily
 from manymodal.families.qwen2_audio.family import Qwen2AudioFamily
@@ -62,7 +60,6 @@ FAMILIES: dict[str, type[Family]] = {
     "chatglm": CogAgentFamily,
     "idefics3": SmolVlmFamily,
     "smolvlm": SmolVlmFamily,
-    "voxtral": VoxtralFamily,
 }
 
 # Many encoders have a causal class too, which would load their weights and write nonsense.
@@ -105,10 +102,18 @@ def family_for(checkpoint: Checkpoint) -> type[AnyFamily]:
     if model_type in FAMILIES:
         return FAMILIES[model_type]
     if auto_class_for(checkpoint) and has_processor:
-        return MultimodalFamily
+        return _multimodal_family(model_type)
     if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         return Family
     raise LoadError(
         f"No family serves the model type '{model_type}', and transformers has no causal or image-text class for it."
         + (" Code that comes with a checkpoint is never run." if "auto_map" in config else "")
     )
+
+
+def _multimodal_family(model_type: str) -> type[Family]:
+    # These import transformers' modelling code, which would add a second and 150 MB to every other model's start.
+    from manymodal.families.multimodal.family import MultimodalFamily
+    from manymodal.families.multimodal.voxtral import VoxtralFamily
+
+    return VoxtralFamily if model_type == "voxtral" else MultimodalFamily
