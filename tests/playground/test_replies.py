@@ -2,6 +2,7 @@
 
 import threading
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.playground.driver import SCRIPT
@@ -13,6 +14,11 @@ RENDER_IN_PIECES = """async ([text, size]) => {
   const view = new MarkdownView(node);
   for (let end = size; end < text.length + size; end += size) await view.show(text.slice(0, end));
   return node.innerHTML;
+}"""
+HOLD_RENDERING = """() => {
+  const send = fetch;
+  const resumed = new Promise((resolve) => (window.resumeRendering = resolve));
+  window.fetch = async (url, options) => (url.endsWith("markdown") && (await resumed), send(url, options));
 }"""
 DOCUMENT = "# 😀\r\n\r\n1. a\n\n2. b\n\n$$\nx\n- y\n$$\n\n|c|\n|-|\n|*d*|\n\n```\ne\n\nf\n```\n\ng"
 
@@ -42,3 +48,36 @@ def test_markdown_and_maths_are_shown_html_is_not_and_streaming_code_can_be_copi
     assert ui.page.evaluate(RENDER_IN_PIECES, [DOCUMENT, 1]) == whole
     unrenderable = "> " * 200 + "end"
     assert ui.page.evaluate(RENDER_IN_PIECES, [unrenderable, 999]).count("&gt;") == 200
+
+
+@pytest.mark.parametrize("is_stopped", [True, False], ids=["stopped", "whole"])
+def test_a_message_sent_while_an_ended_reply_is_still_being_rendered_goes_out(visit, scripted_model, is_stopped):
+    ui = visit(scripted_model())
+    say(ui.api, "Once ", end := threading.Event())
+    ui.set("Max tokens", "999" if is_stopped else str(len(ui.api.model.family.tokenizer.encode("Once "))))
+    ui.page.evaluate(HOLD_RENDERING)
+    ui.send("One")
+    expect(ui.reply).to_contain_text("Once")
+    if is_stopped:
+        ui.button("Stop").click()
+    end.set()
+    expect(ui.reply).to_contain_text("Stopped." if is_stopped else "cut short")
+
+    ui.send("Two")
+    ui.box.press("Enter")
+    expect(ui.problem).to_be_empty()
+    sent = ui.answered(lambda: ui.page.evaluate("resumeRendering()")).post_data_json
+    assert [message["content"].strip() for message in sent["messages"]] == ["One", "Once", "Two"]
+    expect(ui.said).to_have_text(["One", "Two"])
+
+
+def test_a_message_sent_in_mid_reply_stays_in_the_box_with_the_reason(visit, scripted_model):
+    ui = visit(scripted_model())
+    say(ui.api, "Once ", end := threading.Event())
+    ui.send("One")
+    expect(ui.reply).to_contain_text("Once")
+    ui.send("Two")
+    expect(ui.problem).to_contain_text("A reply is still coming")
+    end.set()
+    expect(ui.button("Retry")).to_be_visible()
+    expect(ui.box).to_have_value("Two")

@@ -21,6 +21,9 @@ export const isBusy = () => running !== null;
 export const stop = () => running?.controller.abort();
 export const lastExchange = () => thread.exchanges[thread.leaf];
 
+/** A reply that looks finished may still have to be rendered and saved. This resolves once it has been. */
+export const replySettled = () => running?.isSettling && running.ended;
+
 const edited = () => thread.exchanges[thread.editing?.index];
 const parentFor = (replacing) => (replacing ? replacing.parent : thread.leaf);
 
@@ -136,6 +139,7 @@ async function receive(exchange, { task, request }, signal) {
     clearInterval(saving);
     cancelAnimationFrame(frame);
   }
+  running.isSettling = true;
   await card.paint(true);
 }
 
@@ -176,8 +180,10 @@ export async function send(written, origin, replacing = edited()) {
 }
 
 export async function open(next) {
-  stop();
-  await running?.ended;
+  while (running) {
+    stop();
+    await running.ended;
+  }
   enter(next);
   clearProblem();
   redraw();

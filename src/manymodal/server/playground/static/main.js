@@ -10,6 +10,7 @@ import {
   lastExchange,
   plan,
   redraw,
+  replySettled,
   send,
   startAfresh,
   stop,
@@ -53,6 +54,7 @@ function showTask() {
 async function sendDraft() {
   await Promise.all([resumed, filesRead()]);
   if (!pickedModel()) await refreshModels();
+  await replySettled();
   if (!isBlank(currentDraft())) send(currentDraft(), "box");
 }
 
