@@ -50,6 +50,16 @@ def test_a_refusal_names_the_file_and_offers_only_what_would_help(visit, scripte
     expect(ui.reply).to_contain_text("did not see 2 earlier messages")
 
 
+def test_code_waits_for_the_list_of_models(visit, scripted_model):
+    ui, held = visit(scripted_model()), []
+    ui.pretend(models=lambda route: held.append(route))
+    ui.button("Code").click()
+    ui.page.route("**/v1/models", lambda route: route.continue_())
+    for route in held:
+        route.continue_()
+    expect(ui.page.get_by_role("dialog")).to_contain_text('"model": "scripted"')
+
+
 def test_a_pdf_is_read_and_a_wrapped_schema_is_enforced(visit, scripted_model):
     ui = visit(scripted_model())
     named = {"name": "reply", "schema": CITY}

@@ -51,15 +51,21 @@ function showTask() {
   checkFiles();
 }
 
-async function sendDraft() {
+/** Resolves once the page has all that a request is made from. */
+async function readyToPlan() {
   await Promise.all([resumed, filesRead()]);
   if (!pickedModel()) await refreshModels();
+}
+
+async function sendDraft() {
+  await readyToPlan();
   await replySettled();
   if (!isBlank(currentDraft())) send(currentDraft(), "box");
 }
 
 /** The request always has the present model and settings. */
-function openCode() {
+async function openCode() {
+  await readyToPlan();
   const task = pickedModel() && taskOf(pickedModel());
   const last = lastExchange();
   const show = ({ request }, what) => showCode(request, `This is ${what}, with your settings as they are now.`);
