@@ -13,6 +13,7 @@ from tests.support.clips import url_of, video
 from tests.support.http import error_of, user
 from tests.support.pictures import data_url, drawing, image_part
 from tests.support.scripting import grounded, last_job, last_prompt, say, turn
+from tests.support.tools import CLOCK, tagged
 
 PHOTO = drawing("red", size=(1000, 500))
 FRAMES = [data_url(drawing(colour, size=(70, 60))) for colour in ("red", "blue", "green", "grey", "black")]
@@ -144,3 +145,15 @@ def test_qwen3s_coordinates_run_to_1000_and_what_is_malformed_is_left_out(script
     assert found["boxes"] == [{"label": "EXIT", "box": [500, 0, 1000, 200]}]
     assert found["points"] == [{"label": "?", "point": [100, 100]}, {"label": "?", "point": [300, 200]}]
     assert grounded(api, '{"size": [1, 2, 3, 4]}', **asked) is None
+
+
+@pytest.mark.parametrize("calls", [[], [tagged("clock")]], ids=["alone", "before a call"])
+def test_boxes_come_on_the_message_of_a_response(scripted_family, calls):
+    api = scripted_family("qwen3_vl")
+    say(api, '{"bbox_2d": [100, 200, 500, 400]}', *calls)
+    picture = user([{"type": "input_image", "image_url": data_url(PHOTO), "detail": "low"}])
+    asked = {"model": api.model.name, "input": [picture], "tools": [{"type": "function", **CLOCK["function"]}]}
+    *_, last_event = api.sdk.responses.create(**asked, stream=True)
+    for response in (api.sdk.responses.create(**asked), last_event.response):
+        assert [item.type for item in response.output] == ["message", *["function_call"] * len(calls)]
+        assert response.output[0].grounding["boxes"] == [{"label": None, "box": [100, 100, 500, 200]}]

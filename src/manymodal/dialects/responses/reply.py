@@ -121,8 +121,8 @@ class ResponsesReply(Reply):
         status = "completed" if finish.reason == "stop" or only_warms else "incomplete"
         answered = only_warms or any(not isinstance(item, ReasoningItem) for item in self._items)
         frames = self._open(MessageItem()) if status == "completed" and not answered else []
-        if finish.grounding and self._items and isinstance(last := self._items[-1], MessageItem):
-            last.extra["grounding"] = finish.grounding
+        if finish.grounding and (messages := [item for item in self._items if isinstance(item, MessageItem)]):
+            messages[-1].extra["grounding"] = finish.grounding
         frames += self._close(status)
         self._response |= {"status": status, "usage": _usage(finish.usage)}
         if status == "incomplete":
