@@ -72,6 +72,14 @@ def test_rope_is_overridden_in_either_spelling_and_layout(stated, overrides, kin
         assert (rope["rope_type"], rope["rope_theta"]) == (kind, theta)
 
 
+@pytest.mark.parametrize("theta", ["1e6", 0, -5, True, None, float("nan"), float("inf")])
+def test_a_base_frequency_that_is_no_positive_number_is_refused_wherever_it_stands(theta):
+    given = {"rope_theta": theta}
+    for overrides in (given, {"rope_parameters": given}, {"text_config": {"rope_parameters": {"full": given}}}):
+        with pytest.raises(LoadError, match="rope_theta in hf_overrides must be a number above 0"):
+            overridden({}, overrides)
+
+
 def test_a_sub_config_is_updated_and_any_other_value_is_replaced():
     stated = {"vision_config": {"a": 1, "b": {"c": 2, "d": 3}}, "id2label": {"0": "x", "1": "y"}}
     overrides = {"vision_config": {"b": {"c": 4}}, "id2label": {"0": "z"}, "new": True}

@@ -1,5 +1,7 @@
 """Applies `hf_overrides` to what config.json states."""
 
+import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +19,7 @@ def overridden(stated: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
 
     A decoder's key reaches the decoder, whether the checkpoint nests it under text_config or not.
     """
-    overrides = dict(overrides)
+    _check_thetas(overrides := dict(overrides))
     if not isinstance(text := overrides.pop(_TEXT, {}), dict):
         raise LoadError(f"{_TEXT} in hf_overrides must be a JSON object.")
     if not isinstance(stated_text := stated.get(_TEXT), dict):
@@ -27,6 +29,15 @@ def overridden(stated: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
     own = {key: value for key, value in overrides.items() if key in stated or key not in decoder_keys}
     stated_text = _updated(_updated(stated_text, handed_down, deeply=False), text)
     return _updated(stated, own, deeply=False) | {_TEXT: stated_text}
+
+
+def _check_thetas(overrides: Mapping[str, Any]) -> None:
+    """Transformers does not check them, and a base frequency of 0 or less would load and then give NaN."""
+    for key, value in overrides.items():
+        if key == _THETA and not (type(value) in (int, float) and 0 < value < math.inf):
+            raise LoadError(f"{_THETA} in hf_overrides must be a number above 0, not {json.dumps(value, default=str)}.")
+        if isinstance(value, dict):
+            _check_thetas(value)
 
 
 def _updated(stated: Mapping[str, Any], overrides: Mapping[str, Any], *, deeply: bool = True) -> dict[str, Any]:
