@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
@@ -14,7 +15,7 @@ import pytest
 
 from manymodal.cli.attachments import from_bytes
 from manymodal.cli.terminal import CommandError
-from tests.support import clips, miniatures, tokenizers
+from tests.support import clips, miniatures, pdfs, tokenizers
 from tests.support.http import serving
 from tests.support.pictures import drawing, encoded
 from tests.support.scripting import last_job, last_prompt, say
@@ -82,6 +83,14 @@ def test_files_go_to_the_first_model_that_takes_them(manymodal, refusal, scripte
         assert "not an image, audio, video or UTF-8 text" in refusal(*chat, "What?", input=b"\0\1\2\xff" * 9)
         assert "message is empty" in refusal(*chat)
         assert "maximum context length" in refusal(*chat, "long " * 600)
+
+
+def test_a_pdf_goes_to_a_text_model_from_a_file_or_a_pipe(manymodal, refusal, scripted, tmp_path):
+    (report := tmp_path / "report.pdf").write_bytes(pdfs.pdf(pdfs.words("Sales rose.")))
+    chat = ["chat", "--url", scripted.url]
+    assert manymodal(*chat, "-f", report, "Sum up", input=pdfs.pdf(pdfs.words("Costs fell."))).exit_code == 0
+    assert re.search(r"report\.pdf.*Sales rose\..*Costs fell\..*Sum up", last_prompt(scripted), re.DOTALL)
+    assert "damaged" in refusal(*chat, "Sum up", input=b"%PDF-1.7 and no more")
 
 
 def test_a_base_model_is_not_the_default(manymodal, refusal, scripted_model, tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from manymodal.cli.terminal import CommandError
+from manymodal.media.pdf_signature import is_pdf
 
 _PART_MIB = 50
 READ_BYTES = (_PART_MIB << 20) + 1  # enough to tell that a file is too large
@@ -16,13 +17,20 @@ READ_BYTES = (_PART_MIB << 20) + 1  # enough to tell that a file is too large
 @dataclass(frozen=True)
 class Attachment:
     name: str
-    kind: str  # text, image, audio or video
+    kind: str  # text, PDF, image, audio or video
     content: str  # the text, or a data URL
+
+    @property
+    def modality(self) -> str:
+        """What a model must take. Any can be given a PDF's text."""
+        return "text" if self.kind == "PDF" else self.kind
 
     def part(self, *, low_detail: bool) -> dict[str, Any]:
         if self.kind == "text":
             return {"type": "text", "text": f"{self.name}:\n{self.content}\n\n"}
-        detail = {"detail": "low"} if low_detail and self.kind == "image" else {}
+        detail = {"detail": "low"} if low_detail and self.kind in ("image", "PDF") else {}
+        if self.kind == "PDF":
+            return {"type": "file", "file": {"filename": self.name, "file_data": self.content}, **detail}
         return {"type": f"{self.kind}_url", f"{self.kind}_url": {"url": self.content, **detail}}
 
 
@@ -31,7 +39,7 @@ def _text_in(data: bytes) -> str | None:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
         return None
-    return None if "\0" in text or text.startswith("%PDF-") else text
+    return None if "\0" in text else text
 
 
 def _media_kind(data: bytes) -> str | None:
@@ -63,9 +71,10 @@ def from_bytes(name: str, data: bytes) -> Attachment:
         raise CommandError(f"{name} is empty.")
     if len(data) >= READ_BYTES:
         raise CommandError(f"{name} is larger than the limit of {_PART_MIB} MiB.")
-    if (text := _text_in(data)) is not None:
+    kind = "PDF" if is_pdf(data) else None
+    if not kind and (text := _text_in(data)) is not None:
         return Attachment(name, "text", text)
-    if kind := _media_kind(data):
+    if kind := kind or _media_kind(data):
         return Attachment(name, kind, f"data:;base64,{base64.b64encode(data).decode()}")
     raise CommandError(f"{name} is not an image, audio, video or UTF-8 text. If it is text, save it as UTF-8.")
 

@@ -34,7 +34,7 @@ def run_chat(
         else:
             attached.append(piped)
 
-    model = choose_model(models, model, {attachment.kind for attachment in attached})
+    model = choose_model(models, model, {attachment.modality for attachment in attached})
     conversation = Conversation(client, model, system_prompt, options, low_detail, attached)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what this locale cannot

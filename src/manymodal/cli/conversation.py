@@ -87,7 +87,7 @@ class Conversation:
 
     @property
     def kinds(self) -> set[str]:
-        return self._kinds_sent | {attachment.kind for attachment in self.attached}
+        return self._kinds_sent | {attachment.modality for attachment in self.attached}
 
     def clear(self) -> None:
         self.attached, self._messages, self._kinds_sent = [], [], set()

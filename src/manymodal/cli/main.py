@@ -117,7 +117,7 @@ def chat(
     ] = None,
     files: Annotated[
         list[Path] | None,
-        Option("--file", "-f", metavar="PATH", help="An image, audio, video or text file. May be repeated."),
+        Option("--file", "-f", metavar="PATH", help="An image, audio, video, PDF or text file. May be repeated."),
     ] = None,
     low_detail: Annotated[bool, Option("--low-detail", help="Show images small, which is faster.")] = False,
     system_prompt: Annotated[str | None, Option(help="A system message to start with.")] = None,

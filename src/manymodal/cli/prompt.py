@@ -10,7 +10,7 @@ from manymodal.cli.conversation import Conversation, choose_model
 from manymodal.cli.terminal import CommandError, note, show_error
 
 _HELP = """\
-/file PATH    Attach an image, audio, video or text file to the next message
+/file PATH    Attach an image, audio, video, PDF or text file to the next message
 /detach       Drop the files that are attached
 /model NAME   Go on with another model
 /clear        Start a new conversation
@@ -32,7 +32,7 @@ def _attach(conversation: Conversation, typed: str) -> None:
     if not typed:
         raise CommandError("Name the file, as in: /file photo.jpg")
     files = [from_file(path) for path in _paths(typed)]
-    choose_model(conversation.client.models(), conversation.model, {file.kind for file in files})
+    choose_model(conversation.client.models(), conversation.model, {file.modality for file in files})
     conversation.attached += files
     note(f"Attached {', '.join(f'{file.name} ({file.kind})' for file in files)} to your next message.")
 

@@ -5,7 +5,8 @@ import io
 import re
 
 from manymodal.core.errors import InvalidRequest
-from manymodal.media.documents_pdf import Page, is_pdf, read_pdf
+from manymodal.media.documents_pdf import Page, read_pdf
+from manymodal.media.pdf_signature import is_pdf
 
 _CHARSET = re.compile(r';\s*charset="?([\w.:-]+)')
 _NOT_CHARSETS = ("idna", "punycode", "unicode-escape", "raw-unicode-escape")  # though Python has them as codecs

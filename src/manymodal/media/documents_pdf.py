@@ -48,11 +48,6 @@ _lock = threading.Lock()
 _readers = threading.Semaphore(_AT_ONCE)
 
 
-def is_pdf(data: bytes) -> bool:
-    """Readers allow a kilobyte of anything before the header. A text may also just mention it."""
-    return data.startswith(b"%PDF-") or (b"%PDF-" in data[:1024] and b"endobj" in data and b"%%EOF" in data)
-
-
 def read_pdf(data: bytes, where: str, *, with_pictures: bool) -> tuple[Page, ...]:
     key = (hashlib.sha256(data).digest(), with_pictures)
     with _lock:
