@@ -66,16 +66,21 @@ def _media_kind(data: bytes) -> str | None:
     return None
 
 
+def _data_url(data: bytes) -> str:
+    return f"data:;base64,{base64.b64encode(data).decode()}"
+
+
 def from_bytes(name: str, data: bytes) -> Attachment:
     if not data:
         raise CommandError(f"{name} is empty.")
     if len(data) >= READ_BYTES:
         raise CommandError(f"{name} is larger than the limit of {_PART_MIB} MiB.")
-    kind = "PDF" if is_pdf(data) else None
-    if not kind and (text := _text_in(data)) is not None:
+    if is_pdf(data):  # which may well be valid UTF-8
+        return Attachment(name, "PDF", _data_url(data))
+    if (text := _text_in(data)) is not None:
         return Attachment(name, "text", text)
-    if kind := kind or _media_kind(data):
-        return Attachment(name, kind, f"data:;base64,{base64.b64encode(data).decode()}")
+    if kind := _media_kind(data):
+        return Attachment(name, kind, _data_url(data))
     raise CommandError(f"{name} is not an image, audio, video or UTF-8 text. If it is text, save it as UTF-8.")
 
 

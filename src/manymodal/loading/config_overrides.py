@@ -19,7 +19,8 @@ def overridden(stated: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
 
     A decoder's key reaches the decoder, whether the checkpoint nests it under text_config or not.
     """
-    _check_thetas(overrides := dict(overrides))
+    _check_thetas(overrides)
+    overrides = dict(overrides)
     if not isinstance(text := overrides.pop(_TEXT, {}), dict):
         raise LoadError(f"{_TEXT} in hf_overrides must be a JSON object.")
     if not isinstance(stated_text := stated.get(_TEXT), dict):

@@ -180,6 +180,7 @@ export async function send(written, origin, replacing = edited()) {
 }
 
 export async function open(next) {
+  // A message that waited for this reply to settle may start another.
   while (running) {
     stop();
     await running.ended;
